@@ -1,0 +1,3 @@
+#pragma once
+
+#define KILN_EXPORT __attribute__((visibility("default")))

@@ -1,0 +1,209 @@
+#include <fmt/format.h>
+
+#include <map>
+#include <span>
+#include <tuple>
+
+#include "ir/builder.hpp"
+#include "ir/dependence.hpp"
+#include "ir/passes/lower_tile_access.hpp"
+#include "ir/passes/passes.hpp"
+
+namespace kiln::ir {
+namespace {
+
+struct Place {
+  Value offset, mask;
+};
+
+class IndexLowering {
+ public:
+  IndexLowering(Kernel& kernel, const Specialization& specialization)
+      : kernel_(kernel),
+        specialization_(specialization),
+        dependences_(kernel),
+        analysis_(kernel),
+        strided_rank_(specialization.strided_rank) {}
+
+  void lower(Block& block, Dependence control) {
+    std::vector<Op> old = std::exchange(block.ops, {});
+    for (Op& op : old) {
+      if (op.code == Opcode::load || op.code == Opcode::store) {
+        Builder builder(kernel_, block.ops, op.location);
+        lower_access(op, control, builder);
+        continue;
+      }
+      // An earlier pass may have renamed the sizes.
+      if (op.code == Opcode::scratch) kernel_.parameters[op.parameter].extents = op.operands;
+      if (is_stage(op)) enter_stage(op);
+      for (Block& inner : op.blocks) {
+        lower(inner, is_stage(op) ? Dependence() : control | dependences_.of_control(op));
+      }
+      if (is_stage(op)) stage_ = nullptr;
+      block.ops.push_back(std::move(op));
+    }
+  }
+
+ private:
+  void enter_stage(const Op& stage) {
+    stage_ = &stage;
+    is_read_.assign(kernel_.parameters.size(), false);
+    walk(stage.blocks[0], [&](const Op& op) {
+      if (op.code == Opcode::load) is_read_[op.parameter] = true;
+    });
+  }
+
+  Value input(Input::Kind kind, int index, int axis, DType dtype, const std::string& name) {
+    const auto [position, is_new] = inputs_.try_emplace({kind, index, axis});
+    if (is_new) position->second = kernel_.new_input(dtype, name, {no_value, kind, index, axis});
+    return position->second;
+  }
+
+  Value stride(int parameter, int axis) {
+    return input(Input::Kind::stride, parameter, axis, DType::i64,
+                 fmt::format("{}_stride{}", kernel_.parameters[parameter].name, axis));
+  }
+
+  void lower_access(const Op& op, Dependence control, Builder& b) {
+    const Parameter& tensor = kernel_.parameters[op.parameter];
+    const bool is_store = op.code == Opcode::store;
+    const std::span<const Value> indices = indices_of(op);
+    const bool is_in_grid = stage_ != nullptr && stage_->code == Opcode::grid;
+    // Threads that hold copies of one element must all have read it.
+    if (is_in_grid && is_store && is_read_[op.parameter]) b.add(Opcode::barrier);
+    if (kernel_.shape_of_all(op.operands).is_tile()) return lower_tile(op, b);
+    const bool is_stream =
+        tensor.is_erased && (strided_rank_ == 0 || tensor.kind == Parameter::Kind::scratch);
+    std::vector<Value> operands{tensor.value};
+    if (!is_stream) {
+      Place place = tensor.is_erased ? place_by_merged_axes(op.parameter, indices[0], b)
+                                     : place_by_axes(op.parameter, indices, b);
+      if (op.is_masked)
+        place.mask = b.apply(Opcode::logical_and, {place.mask, op.operands[indices.size()]});
+      if (is_store && !is_in_grid)
+        place.mask = b.apply(Opcode::logical_and, {place.mask, is_writer(op, control, b)});
+      operands.insert(operands.end(), {place.offset, place.mask});
+    }
+    if (is_store) operands.push_back(op.operands.back());
+    const Opcode streamed = is_store ? Opcode::stream_write : Opcode::stream_read;
+    const Opcode placed = is_store ? Opcode::write : Opcode::read;
+    Op& access = b.add(is_stream ? streamed : placed, std::move(operands));
+    access.results = op.results;
+    access.parameter = op.parameter;
+    access.is_atomic = op.is_atomic;
+  }
+
+  [[nodiscard]] Specialization::Argument layout_of_scratch(const Parameter& tensor) const {
+    const std::optional<Scalar> row =
+        tensor.extents.empty() ? std::nullopt : analysis_.constant(tensor.extents.back());
+    Specialization::Argument layout;
+    layout.is_aligned = row && row->bits * size_of(tensor.type.dtype) % 16 == 0;
+    return layout;
+  }
+
+  void lower_tile(const Op& op, Builder& b) {
+    const Parameter& tensor = kernel_.parameters[op.parameter];
+    const bool is_scratch = tensor.kind == Parameter::Kind::scratch;
+    const Specialization::Argument layout =
+        is_scratch ? layout_of_scratch(tensor) : specialization_.arguments[op.parameter];
+    std::vector<AxisAccess> axes(tensor.rank());
+    Value dense = b.integer(1);
+    for (std::size_t k = 0; k < axes.size(); ++k) {
+      const std::size_t axis = axes.size() - 1 - k;
+      const bool is_dense = is_scratch || (k == 0 && layout.has_unit_stride);
+      axes[axis] = {op.operands[axis], extent_of(tensor, axis, b),
+                    is_dense ? dense : stride(op.parameter, static_cast<int>(axis)),
+                    (layout.repeats >> k & 1) != 0};
+      // A unit stride shows that the key has looked at the last two axes.
+      if (!is_scratch && tensor.axes[axis].broadcasts && (k > 1 || !layout.has_unit_stride)) {
+        const Value size = input(Input::Kind::extent, op.parameter, static_cast<int>(axis),
+                                 DType::i64, fmt::format("{}_size{}", tensor.name, axis));
+        axes[axis].may_repeat = b.apply(Opcode::equal, {size, b.integer(1)});
+      }
+      dense = b.apply(Opcode::multiply, {dense, axes[axis].extent});
+    }
+    lower_tile_access(kernel_, analysis_, op, axes, layout, b);
+  }
+
+  /// Where a whole block, or a whole list, stores one value, this picks the one that does it.
+  Value is_writer(const Op& store, Dependence control, Builder& b) {
+    if (stage_ == nullptr) {
+      if (!kernel_.takes_lists() || kernel_.parameters[store.parameter].per_member) {
+        return b.boolean(true);
+      }
+      return input(Input::Kind::is_last_member, 0, 0, DType::boolean, "is_last_member");
+    }
+    if ((dependences_.of_all(indices_of(store)) | control).on(Dependence::element)) {
+      return b.boolean(true);
+    }
+    if (is_read_[store.parameter]) b.add(Opcode::barrier);
+    const Value index = stage_->blocks[0].arguments[0];
+    const Value within = b.apply(Opcode::bit_and, {index, b.integer(stage_->block_size - 1)});
+    return b.apply(Opcode::equal, {within, b.integer(0)});
+  }
+
+  Place place_by_merged_axes(int parameter, Value index, Builder& b) {
+    Value offset = b.integer(0);
+    Value rest = b.cast(index, DType::u64);
+    for (int axis = strided_rank_ - 1; axis >= 0; --axis) {
+      Value position = rest;
+      if (axis > 0) {
+        const Value size =
+            input(Input::Kind::merged_size, 0, axis, DType::u64, fmt::format("size{}", axis));
+        rest = b.apply(Opcode::divide, {position, size});
+        position = b.apply(Opcode::subtract, {position, b.apply(Opcode::multiply, {rest, size})});
+      }
+      const Value step =
+          b.apply(Opcode::multiply, {b.cast(position, DType::i64), stride(parameter, axis)});
+      offset = b.apply(Opcode::add, {offset, step});
+    }
+    return {offset, b.boolean(true)};
+  }
+
+  Place place_by_axes(int parameter, std::span<const Value> indices, Builder& b) {
+    const Parameter& tensor = kernel_.parameters[parameter];
+    Place place{b.integer(0), b.boolean(true)};
+    for (std::size_t axis = 0; axis < indices.size(); ++axis) {
+      Value index = b.cast(indices[axis], DType::i64);
+      const Value extent = extent_of(tensor, axis, b);
+      // As unsigned, a negative index is too large as well.
+      const Value inside =
+          b.apply(Opcode::less, {b.cast(index, DType::u64), b.cast(extent, DType::u64)});
+      place.mask = b.apply(Opcode::logical_and, {place.mask, inside});
+      if (tensor.kind == Parameter::Kind::scratch) {
+        place.offset = b.apply(Opcode::multiply, {place.offset, extent});
+      } else {
+        index = b.apply(Opcode::multiply, {index, stride(parameter, static_cast<int>(axis))});
+      }
+      place.offset = b.apply(Opcode::add, {place.offset, index});
+    }
+    return place;
+  }
+
+  Value extent_of(const Parameter& tensor, std::size_t axis, Builder& b) const {
+    if (tensor.kind == Parameter::Kind::scratch) return tensor.extents[axis];
+    const Axis& declared = tensor.axes[axis];
+    if (declared.dimension < 0) return b.integer(declared.size);
+    const Dimension& dimension = kernel_.dimensions[declared.dimension];
+    return dimension.is_constant ? b.integer(specialization_.dimensions[declared.dimension])
+                                 : dimension.value;
+  }
+
+  Kernel& kernel_;
+  const Specialization& specialization_;
+  Dependences dependences_;
+  IndexAnalysis analysis_;
+  int strided_rank_;
+  const Op* stage_ = nullptr;
+  std::vector<bool> is_read_;
+  std::map<std::tuple<Input::Kind, int, int>, Value> inputs_;
+};
+
+}  // namespace
+
+Kernel lower_indexing(Kernel kernel, const Specialization& specialization) {
+  IndexLowering(kernel, specialization).lower(kernel.body, {});
+  return kernel;
+}
+
+}  // namespace kiln::ir

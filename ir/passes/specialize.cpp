@@ -1,0 +1,93 @@
+#include "ir/builder.hpp"
+#include "ir/passes/passes.hpp"
+
+namespace kiln::ir {
+namespace {
+
+// A CPU claims a fixed number, so that no result depends on how many threads there are.
+constexpr int cpu_processors = 4;
+
+void answer_for_target(Kernel& kernel, const Specialization& specialization) {
+  rewrite(kernel, kernel.body, [&](const Op& op, Builder& builder) {
+    if (info(op.code).nature != Nature::target) return false;
+    if (op.code == Opcode::tunable) {
+      builder.add(Opcode::cast, DType::i32, {op.operands[0]});
+    } else if (op.code != Opcode::target_processors) {
+      builder.integer(
+          op.code == Opcode::target_sm ? specialization.sm : specialization.shared_bytes,
+          DType::i32);
+    } else if (specialization.sm == 0) {
+      builder.integer(cpu_processors, DType::i32);
+    } else {
+      builder.add(Opcode::cast, DType::i32,
+                  {kernel.new_input(DType::i32, "processors", {.kind = Input::Kind::processors})});
+    }
+    builder.rename_last(op.result());
+    return true;
+  });
+}
+
+void bind_arguments(Kernel& kernel, const Specialization& specialization) {
+  std::vector<Op> ops;
+  const auto define = [&](Builder& builder, Value input) {
+    builder.rename_last(input);
+    std::erase_if(kernel.inputs, [&](const Input& known) { return known.value == input; });
+  };
+  for (std::size_t i = 0; i < specialization.arguments.size(); ++i) {
+    const Specialization::Argument& argument = specialization.arguments[i];
+    Parameter& parameter = kernel.parameters[i];
+    Builder builder(kernel, ops, parameter.location);
+    if (parameter.is_tensor()) continue;
+    if (argument.on_device) {
+      const int index = static_cast<int>(i);
+      Op& load = builder.add(Opcode::load, argument.device_dtype);
+      load.parameter = index;
+      builder.add(Opcode::cast, parameter.type, {load.result()});
+      define(builder, parameter.value);
+      parameter.kind = Parameter::Kind::tensor;
+      parameter.type = argument.device_dtype;
+      parameter.default_value.reset();
+      parameter.value = kernel.new_input(DType::u64, parameter.name, {.index = index});
+    } else if (parameter.kind == Parameter::Kind::constant || !argument.is_present) {
+      builder.constant({parameter.type.dtype, argument.constant});
+      define(builder, parameter.value);
+    }
+  }
+  for (std::size_t i = 0; i < kernel.dimensions.size(); ++i) {
+    if (!kernel.dimensions[i].is_constant) continue;
+    Builder builder(kernel, ops, kernel.location);
+    builder.integer(specialization.dimensions[i]);
+    define(builder, kernel.dimensions[i].value);
+  }
+  kernel.body.ops.insert(kernel.body.ops.begin(), ops.begin(), ops.end());
+}
+
+}  // namespace
+
+Kernel specialize(Kernel kernel, const Specialization& specialization) {
+  const std::vector<DType>& types = specialization.types;
+  for (ValueInfo& value : kernel.values) value.type = value.type.in(types);
+  for (Parameter& parameter : kernel.parameters) parameter.type = parameter.type.in(types);
+  kernel.type_variables.clear();
+  walk(kernel.body, [&](Op& op) {
+    if (op.code != Opcode::same_type && op.code != Opcode::present) return;
+    const bool holds = op.code == Opcode::present
+                           ? specialization.arguments[op.parameter].is_present
+                           : op.types[0].in(types) == op.types[1].in(types);
+    op = {.results = op.results, .location = op.location, .literal = {DType::boolean, holds}};
+  });
+  answer_for_target(kernel, specialization);
+  bind_arguments(kernel, specialization);
+  return kernel;
+}
+
+void check_absent_tensors(const Kernel& kernel, const Specialization& specialization) {
+  walk(kernel.body, [&](const Op& op) {
+    const auto index = static_cast<std::size_t>(op.parameter);
+    if (index >= specialization.arguments.size() || specialization.arguments[index].is_present)
+      return;
+    refuse_absent_tensor(kernel, op);
+  });
+}
+
+}  // namespace kiln::ir

@@ -1,0 +1,235 @@
+#include "ir/print.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <span>
+
+#include "ir/names.hpp"
+#include "kiln/detail/code_writer.hpp"
+
+namespace kiln::ir {
+namespace {
+
+std::string print_axis(const Kernel& kernel, const Axis& axis) {
+  std::string text = std::to_string(axis.size);
+  if (axis.dimension >= 0) {
+    const Dimension& dimension = kernel.dimensions[axis.dimension];
+    text = fmt::format("{}{}{}", dimension.is_erased ? "*" : "",
+                       dimension.is_constant ? "const " : "", dimension.name);
+  }
+  return axis.broadcasts ? text + " | 1" : text;
+}
+
+class Printer {
+ public:
+  Printer(const Kernel& kernel, bool keep_names)
+      : kernel_(kernel), names_([&kernel, keep_names](Value value) {
+          const std::string& name = kernel.values[value].name;
+          return keep_names && !name.empty() ? name : "v";
+        }) {
+    for (const auto& dtype : detail::dtype_table) names_.reserve(std::string(dtype.name));
+    for (const TypeVariable& variable : kernel.type_variables) names_.reserve(variable.name);
+    for (const Dimension& dimension : kernel.dimensions)
+      names_.set(dimension.value, dimension.name);
+    for (const Parameter& parameter : kernel.parameters) {
+      if (parameter.kind != Parameter::Kind::scratch) names_.set(parameter.value, parameter.name);
+    }
+    names_.reserve("v");
+  }
+
+  std::string text() {
+    out_.open("kernel {}", print_signature(kernel_));
+    print(kernel_.body);
+    out_.close();
+    return out_.take();
+  }
+
+ private:
+  std::string list(std::span<const Value> values) {
+    std::string text;
+    for (const Value value : values) text += (text.empty() ? "" : ", ") + names_[value];
+    return text;
+  }
+
+  std::string_view type_of(Value value) const { return kernel_.name_of(kernel_.type(value)); }
+  const std::string& parameter_of(const Op& op) {
+    return names_[kernel_.parameters[op.parameter].value];
+  }
+
+  void print(const Block& block) {
+    for (const Op& op : block.ops) print(op);
+  }
+
+  void print(const Op& op) {
+    const std::span<const Value> operands = op.operands;
+    switch (op.code) {
+      case Opcode::branch: return print_branch(op);
+      case Opcode::loop: return print_loop(op);
+      case Opcode::each: return print_each(op);
+      case Opcode::grid: return print_grid(op);
+      case Opcode::require:
+      case Opcode::assertion:
+      case Opcode::print: return print_report(op);
+      case Opcode::store:
+        if (op.is_atomic)
+          return out_.line("atomic_add({}, {})", element(op), names_[operands.back()]);
+        return out_.line("{} = {}", element(op), names_[operands.back()]);
+      case Opcode::scratch: {
+        const Parameter& tensor = kernel_.parameters[op.parameter];
+        return out_.line("scratch {}: {}[{}{}]", parameter_of(op), kernel_.name_of(tensor.type),
+                         tensor.is_erased ? "*" : "", list(operands));
+      }
+      default:
+        if (op.results.empty()) return out_.line("{}", expression(op));
+        const std::string value = expression(op);
+        const Shape shape = kernel_.shape(op.result());
+        return out_.line(
+            "let {} = {}{}", names_[op.result()], value,
+            shape.is_tile() ? fmt::format("  // {} x {}", shape.rows, shape.columns) : "");
+    }
+  }
+
+  std::string expression(const Op& op) {
+    const std::string operands = list(op.operands);
+    const OpcodeInfo& row = info(op.code);
+    switch (op.code) {
+      case Opcode::constant:
+        if (op.literal.dtype == DType::boolean) return op.literal.to_string();
+        return fmt::format("{}({})", type_of(op.result()), op.literal.to_string());
+      case Opcode::same_type:
+        return fmt::format("{} == {}", kernel_.name_of(op.types[0]), kernel_.name_of(op.types[1]));
+      case Opcode::present: return fmt::format("present({})", parameter_of(op));
+      case Opcode::cast: return fmt::format("{}({})", type_of(op.result()), operands);
+      case Opcode::bitcast: return fmt::format("bitcast({}, {})", type_of(op.result()), operands);
+      case Opcode::load: return element(op);
+      default: break;
+    }
+    if (row.notation == Notation::infix) {
+      return fmt::format("{} {} {}", names_[op.operands[0]], row.spelling, names_[op.operands[1]]);
+    }
+    if (row.notation == Notation::prefix) {
+      return fmt::format("{}{}{}", row.spelling, row.spelling.size() > 1 ? " " : "", operands);
+    }
+    return fmt::format("{}({})", row.spelling, operands);
+  }
+
+  std::string element(const Op& access) {
+    const std::span<const Value> indices = indices_of(access);
+    return fmt::format("{}[{}{}]", parameter_of(access), list(indices),
+                       access.is_masked ? " where " + names_[access.operands[indices.size()]] : "");
+  }
+
+  void print_grid(const Op& op) {
+    const Block& body = op.blocks[0];
+    std::string heading;
+    for (std::size_t i = 0; i < op.operands.size(); ++i) {
+      const std::size_t rank = body.arguments.size();
+      if (i > 0) heading += i == rank ? " schedule " : ", ";
+      heading += i < rank ? names_[body.arguments[i]] + " in "
+                          : fmt::format("{} = ", name_of(op.knobs[i - rank]));
+      heading += names_[op.operands[i]];
+    }
+    out_.open("grid {}", heading);
+    print(body);
+    out_.close();
+  }
+
+  void print_report(const Op& op) {
+    const std::size_t conditions = op.code == Opcode::print ? 0 : 1;
+    const std::string values = list(std::span(op.operands).subspan(conditions));
+    out_.line("{} {}\"{}\"{}{}", info(op.code).spelling,
+              conditions > 0 ? names_[op.operands[0]] + ", " : "", op.text,
+              values.empty() ? "" : ", ", values);
+  }
+
+  void print_yielding(const Block& block, const Op& owner) {
+    print(block);
+    if (!block.yields.empty()) out_.line("{} = {}", list(owner.results), list(block.yields));
+  }
+
+  void print_branch(const Op& op) {
+    for (const Value result : op.results) out_.line("var {}: {}", names_[result], type_of(result));
+    out_.open("if {}", names_[op.operands[0]]);
+    print_yielding(op.blocks[0], op);
+    if (!op.blocks[1].ops.empty() || !op.results.empty()) {
+      out_.reopen("else");
+      print_yielding(op.blocks[1], op);
+    }
+    out_.close();
+  }
+
+  void print_loop(const Op& op) {
+    const Block& body = op.blocks[0];
+    for (std::size_t i = 0; i < op.results.size(); ++i) {
+      names_.set(body.arguments[i + 1], names_[op.results[i]]);
+      out_.line("var {} = {}", names_[op.results[i]], names_[op.operands[i + 2]]);
+    }
+    out_.open("for {} in {}..{}", names_[body.arguments[0]], names_[op.operands[0]],
+              names_[op.operands[1]]);
+    print_yielding(body, op);
+    out_.close();
+  }
+
+  void print_each(const Op& op) {
+    const Block& body = op.blocks[0];
+    out_.open("each {} in {}{}", list(body.arguments), names_[op.operands[0]],
+              op.block_size > 0 ? fmt::format(" by {}", op.block_size) : "");
+    print(body);
+    for (std::size_t i = 0; i < op.results.size(); ++i) {
+      const auto* how =
+          std::find_if(global_reductions.begin(), global_reductions.end(),
+                       [&](const auto& row) { return row.combiner == op.combiners[i]; });
+      out_.line("reduce {} = {}({})", names_[op.results[i]], how->spelling, names_[body.yields[i]]);
+    }
+    out_.close();
+  }
+
+  const Kernel& kernel_;
+  Names names_;
+  detail::CodeWriter out_;
+};
+
+}  // namespace
+
+std::string print(const Kernel& kernel) { return Printer(kernel, true).text(); }
+
+std::string print_canonical(const Kernel& kernel) { return Printer(kernel, false).text(); }
+
+std::string print_parameter(const Kernel& kernel, const Parameter& parameter) {
+  std::string text = fmt::format(
+      "{}{}: ", parameter.kind == Parameter::Kind::constant ? "const " : "", parameter.name);
+  if (parameter.per_member && !parameter.is_erased) text += "each ";
+  if (parameter.is_written) text += parameter.is_read ? "inout " : "out ";
+  text += kernel.name_of(parameter.type);
+  if (parameter.is_tensor()) {
+    std::vector<std::string> axes;
+    axes.reserve(parameter.axes.size());
+    for (const Axis& axis : parameter.axes) axes.push_back(print_axis(kernel, axis));
+    text += fmt::format("[{}]", fmt::join(axes, ", "));
+  }
+  if (parameter.is_optional) text += "?";
+  if (parameter.default_value) text += " = " + parameter.default_value->to_string();
+  if (const auto& threshold = parameter.default_threshold) {
+    text +=
+        fmt::format(" = {} <= {}", kernel.dimensions[threshold->dimension].name, threshold->limit);
+  }
+  return text;
+}
+
+std::string print_signature(const Kernel& kernel) {
+  std::vector<std::string> variables;
+  std::vector<std::string> parameters;
+  variables.reserve(kernel.type_variables.size());
+  for (const auto& [name, allowed] : kernel.type_variables) {
+    variables.push_back(fmt::format("{}: {}", name, allowed.spelling()));
+  }
+  for (std::size_t i = 0; i < kernel.declared_parameters(); ++i) {
+    parameters.push_back(print_parameter(kernel, kernel.parameters[i]));
+  }
+  return fmt::format("{}{}({})", kernel.name,
+                     variables.empty() ? "" : fmt::format("<{}>", fmt::join(variables, ", ")),
+                     fmt::join(parameters, ", "));
+}
+
+}  // namespace kiln::ir

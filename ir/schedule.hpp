@@ -1,0 +1,48 @@
+// How a grid is laid on a GPU. No setting changes what the grid computes, beyond rounding.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+namespace kiln::ir {
+
+enum class Knob : std::uint8_t {
+  warps,
+  stages,
+  overlap,
+  ping_pong,
+  persistent,
+  balanced,
+  left_in_registers
+};
+
+inline constexpr std::array<std::string_view, 7> knob_names{
+    "warps", "stages", "overlap", "ping_pong", "persistent", "balanced", "left_in_registers"};
+
+constexpr std::string_view name_of(Knob knob) { return knob_names[static_cast<std::size_t>(knob)]; }
+constexpr bool is_flag(Knob knob) { return knob != Knob::warps && knob != Knob::stages; }
+
+inline constexpr std::int64_t most_programs = (std::int64_t{1} << 30);
+inline constexpr std::string_view too_many_programs = "a grid has more than 2^30 programs";
+
+struct Schedule {
+  /// The warps that share a program's tiles. 0 leaves it to the compiler.
+  int warps = 0;
+  /// The most tiles of a loop's load that are in shared memory at once.
+  int stages = 2;
+
+  // The rest apply to sm_90a alone.
+  /// A loop's last dot runs one round late, beside the next round's arithmetic.
+  bool overlap = true;
+  /// Warp groups take turns at the tensor cores.
+  bool ping_pong = true;
+  /// A block runs program after program, and loads for the next while it finishes one.
+  bool persistent = true;
+  /// And takes each from a counter, which evens out programs of unequal length.
+  bool balanced = false;
+  /// A dot's left operand that a loop uses again and again is kept in registers.
+  bool left_in_registers = false;
+};
+
+}  // namespace kiln::ir

@@ -1,0 +1,70 @@
+// The token stream, and the part of the grammar that reads expressions from it.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "ir/syntax/lexer.hpp"
+#include "ir/syntax/tree.hpp"
+
+namespace kiln::ir::syntax {
+
+/// Counts one level of nesting for as long as it lives, and refuses too many.
+class Nesting {
+ public:
+  Nesting(int& depth, int limit, Location where);
+  Nesting(const Nesting&) = delete;
+  Nesting& operator=(const Nesting&) = delete;
+  ~Nesting() { depth_ -= levels_; }
+
+  void deepen(Location where);
+
+ private:
+  int& depth_;
+  int limit_;
+  int levels_ = 0;
+};
+
+class ExpressionParser {
+ public:
+  explicit ExpressionParser(const SourceFile& file) : tokens_(tokenize(file)) {}
+
+ protected:
+  [[nodiscard]] const Token& peek(std::size_t ahead = 0) const;
+  const Token& advance();
+  /// Whether the next token is this symbol or word.
+  [[nodiscard]] bool at(std::string_view text) const;
+  bool accept(std::string_view text);
+  void expect(std::string_view text);
+  [[noreturn]] void expected(std::string_view what) const;
+  Name name(std::string_view what);
+  /// From the start of `first` to the end of the last token read.
+  [[nodiscard]] Location since(Location first) const;
+  [[nodiscard]] Nesting nest();
+
+  /// Items up to `close`, with commas between them and perhaps one after.
+  template <typename Parse>
+  auto list_until(std::string_view close, const Parse& parse) {
+    std::vector<decltype(parse())> items;
+    while (!at(close)) {
+      items.push_back(parse());
+      if (!accept(",")) break;
+    }
+    expect(close);
+    return items;
+  }
+
+  Expression expression(int lowest_precedence = 1);
+  std::vector<Expression> expressions();
+  Expression primary();
+
+ private:
+  Expression prefixed();
+  Expression number();
+
+  std::vector<Token> tokens_;
+  std::size_t position_ = 0;
+  int depth_ = 0;
+};
+
+}  // namespace kiln::ir::syntax
