@@ -1,0 +1,57 @@
+#include "codegen/cpu/emit.hpp"
+
+#include "codegen/cpu/each.hpp"
+#include "codegen/cpu/tiles/grid.hpp"
+#include "ir/reduction.hpp"
+
+namespace kiln::codegen::cpu {
+namespace {
+
+void unpack(const std::vector<ir::Value>& values, const std::vector<Word>& words, Statements& code,
+            Function& f) {
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    code.bind(values[i],
+              load(f, code.type(values[i]), advance(f, "%record", DType::u64, integer(words[i]))));
+  }
+}
+
+std::string emit_stage(const ir::Kernel& kernel, const ir::Stage& stage, const Target& target,
+                       Launch& launch, std::set<std::string>& declarations) {
+  const int lanes = stage.is_parallel() && !stage.is_grid() ? target.vector_bits() / 32 : 0;
+  const ir::Dependences dependences(kernel, stage.body);
+  Function f(declarations);
+  Statements code(kernel, dependences, f, lanes);
+  unpack(stage.shared_inputs, launch.shared, code, f);
+  unpack(stage.member_inputs, launch.member, code, f);
+  for (const ir::Total& total : stage.totals) {
+    const std::string word =
+        pointer_to(f, code.get(stage.partials), DType::u64, integer(total.index));
+    code.bind(total.value, load(f, code.type(total.value), word));
+  }
+  for (const ir::Op& op : stage.body.ops) {
+    if (!is_stage(op)) code.emit(op);
+  }
+  if (stage.is_grid()) {
+    launch.chunk = 1;
+    launch.local_bytes = emit_grid(kernel, stage.parallel_op(), target, code, f);
+  } else if (stage.is_parallel()) {
+    launch.chunk = ir::reduction_chunk;
+    launch.local_bytes = emit_each(stage, dependences, code, f, lanes);
+  }
+  return f.finish(fmt::format("@{}(ptr noalias %record, ptr noalias %local, i64 %first, i64 %end)",
+                              launch.function));
+}
+
+}  // namespace
+
+std::string emit(const ir::Program& program, const Target& target, Plan& plan) {
+  std::set<std::string> declarations;
+  std::string text;
+  for (std::size_t i = 0; i < program.stages.size(); ++i) {
+    text += emit_stage(program.kernel, program.stages[i], target, plan.launches[i], declarations) +
+            "\n";
+  }
+  return text + fmt::format("{}\n", fmt::join(declarations, "\n"));
+}
+
+}  // namespace kiln::codegen::cpu

@@ -1,0 +1,42 @@
+#include "codegen/cpu/tiles/butterfly.hpp"
+
+#include "codegen/cpu/arithmetic.hpp"
+
+namespace kiln::codegen::cpu {
+namespace {
+
+/// Swaps the odd runs of `run` lanes in `a` with the even ones in `b`.
+void exchange_runs(Function& f, Operand& a, Operand& b, int run) {
+  const Type type = a.type.with(DType::i32);
+  const auto pick = [&](int shift) {
+    return f.shuffle(a, b, sequence(type, [&](int lane) {
+                       return shift + ((lane & run) == 0 ? lane : type.lanes + lane - run);
+                     }));
+  };
+  const Operand even = pick(0);
+  b = pick(run);
+  a = even;
+}
+
+}  // namespace
+
+void transpose_square(Function& f, std::vector<Operand>& rows) {
+  const int size = static_cast<int>(rows.size());
+  for (int run = size / 2; run > 0; run /= 2) {
+    for (int i = 0; i < size; ++i) {
+      if ((i & run) == 0) exchange_runs(f, rows[i], rows[i + run], run);
+    }
+  }
+}
+
+Operand join_rows(Function& f, ir::Opcode combiner, std::vector<Operand> rows) {
+  for (int run = static_cast<int>(rows.size()) / 2; run > 0; run /= 2) {
+    for (int i = 0; i < run; ++i) {
+      exchange_runs(f, rows[i], rows[i + run], run);
+      rows[i] = arithmetic(f, combiner, {rows[i], rows[i + run]}, rows[i].type.dtype);
+    }
+  }
+  return rows[0];
+}
+
+}  // namespace kiln::codegen::cpu

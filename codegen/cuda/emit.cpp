@@ -1,0 +1,204 @@
+#include "codegen/cuda/emit.hpp"
+
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <set>
+#include <utility>
+
+#include "codegen/cuda/each.hpp"
+#include "codegen/cuda/expression.hpp"
+#include "codegen/cuda/tiles/grid.hpp"
+#include "ir/evaluate.hpp"
+#include "ir/reduction.hpp"
+#include "kiln/detail/internal_error.hpp"
+
+namespace kiln::codegen::cuda {
+namespace {
+
+using ir::Op;
+using ir::Value;
+
+constexpr int scalar_threads = 256;
+
+std::string_view device_header(std::string_view name) {
+  static constexpr auto headers = std::to_array<std::pair<std::string_view, std::string_view>>({
+#include "device_headers.inc"
+  });
+  for (const auto& [file, text] : headers) {
+    if (file == name) return text;
+  }
+  throw detail::InternalError("no such device header");
+}
+
+bool is_address(const ir::Kernel& kernel, Value value) {
+  using Kind = ir::Input::Kind;
+  return std::any_of(kernel.inputs.begin(), kernel.inputs.end(), [&](const ir::Input& input) {
+    if (input.value != value) return false;
+    if (input.kind == Kind::argument) return kernel.parameters[input.index].is_tensor();
+    return input.kind == Kind::slots || input.kind == Kind::partials ||
+           input.kind == Kind::member_partials;
+  });
+}
+
+class StageEmitter {
+ public:
+  StageEmitter(const ir::Program& program, const ir::Stage& stage, const tiles::GridPlan* grid,
+               Launch& launch, detail::CodeWriter& out)
+      : kernel_(program.kernel),
+        is_list_(program.is_list),
+        stage_(stage),
+        grid_(grid),
+        launch_(launch),
+        out_(out),
+        code_(kernel_, stage.body, out) {}
+
+  void run() {
+    if (grid_ != nullptr) {
+      tiles::declare_helpers(*grid_, out_);
+    } else {
+      choose_geometry();
+    }
+    declare_arguments();
+    out_.line("extern \"C\" __global__ void __launch_bounds__({}{})", launch_.threads,
+              grid_ != nullptr && grid_->layout.is_accumulator ? ", 1" : "");
+    out_.open("{}(const __grid_constant__ Arguments{} arguments)", launch_.function, stage_.number);
+    unpack(stage_.shared_inputs, "arguments");
+    if (stage_.is_parallel()) {
+      emit_parallel();
+    } else {
+      emit_scalar();
+    }
+    out_.close();
+  }
+
+ private:
+  void choose_geometry() {
+    launch_.threads = scalar_threads;
+    if (stage_.is_parallel()) {
+      const EachGeometry geometry = geometry_of(kernel_, stage_.parallel_op());
+      launch_.threads = geometry.threads;
+      launch_.chunk = std::int64_t{geometry.threads} * geometry.lanes;
+    }
+    const std::size_t fixed = 8 * (launch_.shared.size() + 1);
+    const std::size_t each = 4 + 8 * std::max<std::size_t>(launch_.member.size(), 1);
+    if (fixed + 2 * each > max_parameter_bytes) {
+      ir::fail(kernel_.location, "a stage uses more uniform values than a GPU launch can carry");
+    }
+    if (is_list_) launch_.capacity = static_cast<int>((max_parameter_bytes - fixed) / each / 2 * 2);
+  }
+
+  void declare_fields(const std::vector<Value>& values) {
+    for (const Value value : values) {
+      out_.line("alignas(8) {} {};", is_address(kernel_, value) ? "char*" : code_.type(value),
+                code_.name(value));
+    }
+  }
+
+  void declare_arguments() {
+    out_.line("");
+    out_.open("struct Arguments{}", stage_.number);
+    if (grid_ != nullptr) tiles::declare_tensor_maps(*grid_, out_);
+    declare_fields(stage_.shared_inputs);
+    if (is_list_) {
+      out_.line("alignas(8) int count;");
+      out_.line("alignas(8) u32 first_block[{}];", launch_.capacity);
+      out_.open("struct alignas(8)");
+    }
+    declare_fields(stage_.member_inputs);
+    if (grid_ != nullptr) tiles::declare_counter(*grid_, out_);
+    if (is_list_) out_.close(fmt::format(" members[{}];", launch_.capacity));
+    out_.close(";");
+    out_.line("");
+  }
+
+  void unpack(const std::vector<Value>& values, std::string_view from) {
+    for (const Value value : values)
+      out_.line("const auto {0} = {1}.{0};", code_.name(value), from);
+  }
+
+  void unpack_member() {
+    unpack(stage_.member_inputs, is_list_ ? "arguments.members[member]" : "arguments");
+  }
+
+  void emit_parallel() {
+    if (is_list_) {
+      out_.line("const int member = member_of_block(arguments.first_block, arguments.count);");
+    }
+
+    unpack_member();
+    for (const Op& op : stage_.body.ops) {
+      if (!is_stage(op)) code_.emit(op);
+    }
+    if (grid_ != nullptr) return tiles::emit_grid(*grid_, code_, out_);
+    out_.line("const i64 chunk = blockIdx.x{};",
+              is_list_ ? " - arguments.first_block[member]" : "");
+    emit_each(kernel_, stage_, code_, out_);
+  }
+
+  void emit_scalar() {
+    for (const ir::Total& total : stage_.totals) {
+      const DType dtype = kernel_.dtype(total.value);
+      out_.line("const {} {} = join_chunks<{}, {}>({} + {}, {}, {}, {}, {});", name_of(dtype),
+                code_.name(total.value), ir::reduction_width, scalar_threads,
+                code_.text(stage_.partials), 8 * total.index, code_.text(stage_.partial_count),
+                stage_.words_per_chunk, literal(identity_of(total.combiner, dtype)),
+                combiner(total.combiner, dtype));
+    }
+    const bool last_goes_alone = is_list_ && stage_.writes_shared;
+    if (last_goes_alone) {
+      out_.open("for (int alone = 0; alone < 2; ++alone, __syncthreads())");
+      out_.line(
+          "const int first = alone * (arguments.count - 1), end = arguments.count - 1 + alone;");
+    } else {
+      out_.line("const int first = 0, end = {};", is_list_ ? "arguments.count" : "1");
+    }
+    out_.open("for (int member = first + threadIdx.x; member < end; member += {})", scalar_threads);
+    unpack_member();
+    code_.emit(stage_.body);
+    out_.close();
+    if (last_goes_alone) out_.close();
+  }
+
+  const ir::Kernel& kernel_;
+  bool is_list_;
+  const ir::Stage& stage_;
+  /// Null unless the stage is a grid.
+  const tiles::GridPlan* grid_;
+  Launch& launch_;
+  detail::CodeWriter& out_;
+  Statements code_;
+};
+
+bool reduces(const ir::Stage& stage) {
+  return stage.words_per_chunk > 0 || (stage.is_parallel() && stage.parallel_op().block_size > 0);
+}
+
+}  // namespace
+
+std::string emit(const ir::Program& program, Plan& plan) {
+  detail::CodeWriter out;
+  out.verbatim(device_header("scalar.cuh"));
+  out.verbatim(device_header("each.cuh"));
+  if (std::ranges::any_of(program.stages, reduces)) {
+    out.verbatim(device_header("reduce.cuh"));
+  }
+  std::set<std::string_view> included;
+  const auto include = [&](std::string_view header) {
+    if (included.insert(header).second)
+      out.verbatim(fmt::format("#line 1 \"{}\"\n{}", header, device_header(header)));
+  };
+  if (std::ranges::any_of(program.stages, &ir::Stage::is_grid)) include("tiles.cuh");
+  for (std::size_t i = 0; i < program.stages.size(); ++i) {
+    const ir::Stage& stage = program.stages[i];
+    std::optional<tiles::GridPlan> grid;
+    if (stage.is_grid()) {
+      describe_launch(grid.emplace(tiles::plan_grid(program, stage)), plan, plan.launches[i]);
+      include(grid->is_hopper ? "hopper.cuh" : "portable.cuh");
+    }
+    StageEmitter(program, stage, grid ? &*grid : nullptr, plan.launches[i], out).run();
+  }
+  return out.take();
+}
+
+}  // namespace kiln::codegen::cuda

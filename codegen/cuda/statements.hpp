@@ -1,0 +1,77 @@
+// Writes operations as the statements of one thread, and keeps the C++ text of every value.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <string>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "ir/kernel.hpp"
+#include "ir/names.hpp"
+#include "kiln/detail/code_writer.hpp"
+
+namespace kiln::codegen::cuda {
+
+/// A longer expression gets a name of its own.
+inline constexpr std::size_t longest_inlined = 60;
+
+class Statements {
+ public:
+  /// `body` is all the code that will be written.
+  Statements(const ir::Kernel& kernel, const ir::Block& body, detail::CodeWriter& out);
+
+  /// Each name ends in an underscore and perhaps a number, as no name of C++ or CUDA does.
+  const std::string& name(ir::Value value) { return names_[value]; }
+  std::string fresh_name(const std::string& base) { return names_.fresh(base + "_"); }
+  /// A new name, for a copy of the value.
+  std::string name_like(ir::Value value);
+  [[nodiscard]] std::string_view type(ir::Value value) const {
+    return name_of(kernel_.dtype(value));
+  }
+
+  /// An expression for the value. For an array it is the element at `lane`.
+  std::string text(ir::Value value);
+  void bind(ir::Value value, std::string text) { texts_[value] = std::move(text); }
+  /// Declares a variable, or an array if `lanes` is not 0, which the value's definition will fill.
+  void declare(ir::Value value, int lanes = 0);
+  /// An array that every path fills before it is read.
+  void declare_undefined(ir::Value value, int lanes);
+  [[nodiscard]] bool is_array(ir::Value value) const { return arrays_.contains(value); }
+
+  void emit(const ir::Op& op);
+  void emit(const ir::Block& block);
+  /// Ties the next line of code to its line of kernel text.
+  void mark(ir::Location location);
+  /// For when other code has been written since the last mark.
+  void forget_file() { file_ = nullptr; }
+
+  /// How a branch or a loop treats its blocks and the values that they pass on.
+  struct Style {
+    std::function<void(const ir::Block&)> emit_block;
+    /// The size of the array that holds a value, or 0 for a variable.
+    std::function<int(ir::Value)> lanes_of;
+  };
+  void emit_control(const ir::Op& op, const Style& style);
+  /// The parts of a loop around its `for` and its body.
+  void begin_loop(const ir::Op& loop, const Style& style);
+  void end_round(const ir::Op& loop, const Style& style);
+
+ private:
+  void define(const ir::Op& op, const std::string& expression);
+  void assign(std::span<const ir::Value> targets, std::span<const ir::Value> sources,
+              const Style& style);
+  void copy(const std::string& target, const std::string& source, int lanes);
+
+  const ir::Kernel& kernel_;
+  detail::CodeWriter& out_;
+  ir::Names names_;
+  std::unordered_map<ir::Value, std::string> texts_;
+  std::unordered_set<ir::Value> declared_, arrays_;
+  /// Unnamed values that only the next few operations of their block use, once.
+  std::unordered_set<ir::Value> inlined_;
+  const ir::SourceFile* file_ = nullptr;
+};
+
+}  // namespace kiln::codegen::cuda

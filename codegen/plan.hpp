@@ -1,0 +1,90 @@
+// How to run a binary: what the host computes, and what each launch is given. It is stored beside
+// the binary, so a cache hit runs no pass.
+//
+// For each member of a call the runtime builds a record of 8-byte words: first `computed`, then
+// `inputs`. Launches and scratch tensors name their values by position in that record.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "codegen/host_program.hpp"
+#include "ir/program.hpp"
+
+namespace kiln::codegen {
+
+/// A position in a member's record.
+using Word = std::uint32_t;
+
+struct ScratchPlan {
+  Word address = 0;
+  DType dtype = DType::boolean;
+  std::vector<Word> extents;
+};
+
+struct TotalPlan {
+  ir::Opcode combiner = ir::Opcode::add;
+  DType dtype = DType::boolean;
+};
+
+/// A TMA descriptor of 16-bit elements or of f32, swizzled by 128 bytes. The innermost axis comes
+/// first. Scratch is dense, and has no `strides`.
+struct TensorMapPlan {
+  Word address = 0;
+  DType dtype = DType::f16;
+  std::vector<Word> extents, strides;
+  std::vector<std::uint32_t> box;
+};
+
+struct Launch {
+  std::string function;
+  /// See ir::Stage.
+  int number = 0;
+  std::vector<Word> shared, member;
+
+  /// A parallel stage works through `count` items, `chunk` of them to a block or a task.
+  Word count = 0;
+  std::int64_t chunk = 0;
+  int words_per_chunk = 0;
+  /// For a scalar stage: what it joins, and where it finds it.
+  std::vector<TotalPlan> totals;
+  Word partials = 0, partial_count = 0;
+
+  /// On a GPU: threads to a block, and members to a launch of a list.
+  int threads = 0;
+  int capacity = 0;
+  /// The shared memory of a block, or the private memory of a CPU task.
+  std::int64_t local_bytes = 0;
+  /// They come first in the parameter.
+  std::vector<TensorMapPlan> maps;
+  /// Whether it takes one block for each processor at most, and each block loops over the items.
+  bool is_persistent = false;
+  /// Whether the last of `member` is the address of a u32 that must be 0 at the start.
+  bool has_counter = false;
+
+  [[nodiscard]] bool is_parallel() const { return number % 2 == 1; }
+};
+
+struct Plan {
+  HostProgram host;
+  /// Registers of the host program.
+  std::vector<ir::Value> computed;
+  std::vector<ir::Input> inputs;
+  std::vector<ScratchPlan> scratch;
+  int slots = 0;
+  std::vector<Launch> launches;
+
+  [[nodiscard]] std::size_t record_size() const { return computed.size() + inputs.size(); }
+};
+
+/// One launch for each stage. The back end fills in their geometry.
+Plan make_plan(const ir::Program& program);
+
+/// A key names the build of Kiln that made its plan, so these bytes need no version of their own.
+std::string serialize(const Plan& plan);
+/// Throws Error if the bytes end early.
+Plan deserialize(std::string_view bytes);
+
+}  // namespace kiln::codegen
