@@ -1,0 +1,123 @@
+#include "src/optim/function.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <set>
+
+#include "ir/parse.hpp"
+#include "ir/syntax/lexer.hpp"
+#include "ir/syntax/parser.hpp"
+#include "kiln/detail/internal_error.hpp"
+#include "kiln/error.hpp"
+#include "src/kernels/library.hpp"
+#include "src/runtime/cpu/float_environment.hpp"
+
+namespace kiln::optim {
+namespace {
+
+using Role = Function::Role;
+
+Role role_of(const ir::syntax::Parameter& parameter, bool is_first) {
+  const std::string_view name = parameter.name.text;
+  const std::string_view type = parameter.type.text;
+  const auto require_type = [&](std::string_view wanted, std::string_view meaning) {
+    if (type == wanted) return;
+    ir::fail(parameter.type.location,
+             fmt::format("'{}' is {}, so it must be {}", name, meaning, wanted));
+  };
+  if (is_first || name == "param") {
+    require_type("f32", is_first ? "the gradient" : "the weight");
+    return is_first ? Role::gradient : Role::param;
+  }
+  if (name == "step") {
+    require_type("i64", "the step's number");
+    return Role::step;
+  }
+  if (name == "count" || name == "mask") {
+    ir::fail(parameter.name.location, fmt::format("a rule cannot have a parameter '{}'", name),
+             "that name is reserved; 'step: i64' counts steps from 1");
+  }
+  if (type == "f32") return Role::state;
+  if (type == "bool") return Role::flag;
+  require_type("f64", "neither state, which is f32, nor a bool");
+  return Role::number;
+}
+
+Function function_of(const ir::syntax::Definition& definition) {
+  Function function{std::string(definition.name.text)};
+  std::size_t results = 1;
+  for (const ir::syntax::Parameter& parameter : definition.parameters) {
+    const Role role = role_of(parameter, function.parameters.empty());
+    function.parameters.push_back({std::string(parameter.name.text), role});
+    results += role == Role::state ? 1 : 0;
+  }
+  if (function.parameters.empty()) {
+    ir::fail(definition.name.location, "a rule's first parameter must be the gradient, an f32");
+  }
+  const auto is_f32 = [](const ir::syntax::Name& type) { return type.text == "f32"; };
+  if (definition.result_types.size() != results ||
+      !std::ranges::all_of(definition.result_types, is_f32)) {
+    ir::fail(definition.name.location,
+             fmt::format("this rule must return {} f32: the update, then each state", results),
+             "every f32 parameter but the gradient and 'param' is state; a hyper-parameter is f64");
+  }
+  return function;
+}
+
+}  // namespace
+
+bool Function::takes(Role role) const {
+  return std::ranges::find(parameters, role, &Parameter::role) != parameters.end();
+}
+
+Function library_function(std::string_view name) {
+  const ir::SourceFile source{"_rules.kiln",
+                              std::string(kernels::module_text("_rules").value_or(""))};
+  for (const ir::syntax::Definition& definition : ir::syntax::parse_file(source).functions) {
+    if (definition.name.text == name) return function_of(definition);
+  }
+  throw detail::InternalError("no such rule in the library");
+}
+
+Function custom_function(std::string_view text) {
+  const runtime::cpu::FloatEnvironment ieee;
+  const ir::SourceFile source{"<rule>", std::string(text)};
+  ir::parse_text(source, kernels::module_text);
+  const ir::syntax::File file = ir::syntax::parse_file(source);
+  if (file.functions.empty() || !file.kernels.empty()) {
+    throw CompileError("a rule's text must hold a function, and no kernel");
+  }
+  if (const ir::syntax::Name& name = file.functions.back().name; name.text == "schedule_free") {
+    ir::fail(name.location, "a custom rule cannot be named 'schedule_free'",
+             "the parameters for evaluation are found by that name");
+  }
+  Function function = function_of(file.functions.back());
+  function.text = text;
+  return function;
+}
+
+std::string with_prefix(const std::string& text, std::string_view prefix) {
+  const ir::SourceFile source{"<rule>", text};
+  const ir::syntax::File file = ir::syntax::parse_file(source);
+  std::set<std::string_view> defined;
+  for (const ir::syntax::Definition& function : file.functions) defined.insert(function.name.text);
+  for (const ir::syntax::Constant& constant : file.constants) defined.insert(constant.name.text);
+
+  const std::vector<ir::syntax::Token> tokens = ir::syntax::tokenize(source);
+  std::string result;
+  // Only a file's first words can be its version, and this text will follow another.
+  std::size_t copied = tokens[0].text == "language" ? tokens[2].location.offset : 0;
+  std::string_view previous;
+  for (const ir::syntax::Token& token : std::span(tokens).subspan(copied > 0 ? 2 : 0)) {
+    if (token.kind == ir::syntax::Token::Kind::name && previous != "import" &&
+        defined.contains(token.text)) {
+      result.append(text, copied, token.location.offset - copied).append(prefix);
+      copied = token.location.offset;
+    }
+    previous = token.text;
+  }
+  return result.append(text, copied);
+}
+
+}  // namespace kiln::optim

@@ -1,0 +1,202 @@
+#include "src/optim/node.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "kiln/detail/internal_error.hpp"
+#include "kiln/detail/text.hpp"
+
+namespace kiln::optim {
+namespace {
+
+/// The numbers that a setting may take. No range holds a NaN or an infinity.
+struct Range {
+  std::string_view wording;
+  double lowest, highest;
+  bool is_whole = false;
+};
+
+constexpr double huge = std::numeric_limits<double>::max();
+constexpr double tiny = std::numeric_limits<double>::min();
+constexpr Range any_finite{"be finite", -huge, huge};
+constexpr Range not_negative{"be finite, and 0 or more", 0, huge};
+constexpr Range positive{"be finite and positive", tiny, huge};
+constexpr Range below_one{"lie in [0, 1)", 0, 1 - 0x1p-53};
+constexpr Range up_to_one{"lie in [0, 1]", 0, 1};
+constexpr Range above_zero{"lie in (0, 1]", tiny, 1};
+constexpr Range from_zero{"be a whole number from 0 up", 0, huge, true};
+constexpr Range from_one{"be a whole number from 1 up", 1, huge, true};
+
+struct Form {
+  std::string_view name;
+  Node::Kind kind;
+  /// A schedule's are in the order of its function's parameters.
+  std::vector<std::pair<std::string_view, Range>> numbers;
+};
+
+Form form_of(std::string_view name) {
+  using enum Node::Kind;
+  const std::pair<std::string_view, Range> rate{"learning_rate", not_negative},
+      decay{"weight_decay", not_negative}, b1{"b1", below_one}, b2{"b2", below_one},
+      eps{"eps", not_negative}, eps_root{"eps_root", not_negative},
+      init{"init_value", not_negative}, peak{"peak_value", not_negative},
+      end{"end_value", not_negative}, warmup{"warmup_steps", from_zero},
+      steps{"decay_steps", from_one}, exponent{"exponent", not_negative};
+  const std::initializer_list<Form> forms{
+      {"sgd", function, {rate, {"momentum", not_negative}}},
+      {"adam", function, {rate, b1, b2, eps, eps_root}},
+      {"adamw", function, {rate, b1, b2, eps, eps_root, decay}},
+      {"lion", function, {rate, {"b1", up_to_one}, {"b2", up_to_one}, decay}},
+      {"clip_by_global_norm", clip, {{"max_norm", positive}}},
+      {"chain", chain, {}},
+      {"schedule_free",
+       schedule_free,
+       {rate, {"b1", above_zero}, {"weight_lr_power", not_negative}}},
+      {"MultiSteps", multi_steps, {{"every_k_schedule", from_one}}},
+      {"apply_if_finite", apply_if_finite, {{"max_consecutive_errors", from_zero}}},
+      {"linear_schedule",
+       schedule,
+       {init, end, {"transition_steps", from_one}, {"transition_begin", from_zero}}},
+      {"warmup_constant_schedule", schedule, {init, peak, {"warmup_steps", from_one}}},
+      {"cosine_decay_schedule", schedule, {init, steps, {"alpha", not_negative}, exponent}},
+      {"warmup_cosine_decay_schedule", schedule, {init, peak, warmup, steps, end, exponent}},
+  };
+  const auto* found = std::ranges::find(forms, name, &Form::name);
+  if (found == forms.end()) throw detail::InternalError("no such rule or schedule");
+  return *found;
+}
+
+[[noreturn]] void refuse_node(const Node& node, std::string_view problem) {
+  throw ArgumentError(fmt::format("{}: {}", node.name, problem));
+}
+
+const Setting& setting_of(const Node& node, std::string_view name) {
+  const auto found = node.settings.find(name);
+  if (found == node.settings.end())
+    refuse_node(node, fmt::format("argument '{}' is missing", name));
+  return found->second;
+}
+
+void check_number(const Node& node, std::string_view name, const Range& range, bool may_vary) {
+  const Setting& setting = setting_of(node, name);
+  const auto* schedule = std::get_if<NodePointer>(&setting);
+  const bool varies = std::holds_alternative<Supplied>(setting) ||
+                      (schedule != nullptr && (*schedule)->kind == Node::Kind::schedule);
+  if (varies && may_vary) return;
+  const auto* number = std::get_if<double>(&setting);
+  if (number == nullptr) {
+    refuse_node(node, fmt::format("argument '{}' must be a number{}", name,
+                                  may_vary ? " or a schedule" : ""));
+  }
+  if (!(*number >= range.lowest && *number <= range.highest) ||
+      (range.is_whole && *number != std::floor(*number))) {
+    refuse_node(node,
+                fmt::format("argument '{}' must {}, but got {}", name, range.wording, *number));
+  }
+}
+
+void check_flag(const Node& node, std::string_view name) {
+  if (std::holds_alternative<bool>(setting_of(node, name))) return;
+  refuse_node(node, fmt::format("argument '{}' must be a bool", name));
+}
+
+void check_dtypes(const Node& node) {
+  for (const auto& [name, setting] : node.settings) {
+    if (const auto* dtype = std::get_if<DType>(&setting))
+      require_float(fmt::format("{}: argument '{}'", node.name, name), *dtype);
+  }
+}
+
+int count_of(const Node& node, Node::Kind kind) {
+  int count = node.kind == kind ? 1 : 0;
+  for (const NodePointer& inner : node.inner) count += count_of(*inner, kind);
+  return count;
+}
+
+int size_of_tree(const Node& node) {
+  int size = 1;
+  for (const NodePointer& inner : node.inner) size += size_of_tree(*inner);
+  return size;
+}
+
+void check_nesting(const Node& node) {
+  constexpr int most_rules = 32;
+  if (count_of(node, Node::Kind::schedule) > 0 && !node.inner.empty())
+    refuse_node(node, "it takes rules, but got a schedule; pass that as a learning rate");
+  if (node.kind == Node::Kind::chain && node.inner.empty()) refuse_node(node, "it needs a rule");
+  if (size_of_tree(node) > most_rules)
+    refuse_node(node, fmt::format("a nesting may hold at most {} rules", most_rules));
+  if (count_of(node, Node::Kind::schedule_free) > 1) {
+    refuse_node(node,
+                "it would hold schedule_free twice, and the parameters can lie between only one "
+                "pair of sequences");
+  }
+  if (node.kind == Node::Kind::schedule_free && !node.has(Node::Kind::function)) {
+    refuse_node(node, "argument 'base_optimizer' takes no step; it needs a rule such as adamw");
+  }
+}
+
+bool is_zero(const Node& node, std::string_view name) {
+  const auto found = node.settings.find(name);
+  return found != node.settings.end() && std::get<double>(found->second) == 0;
+}
+
+}  // namespace
+
+void require_float(std::string_view subject, DType dtype) {
+  if (dtype == DType::f32 || dtype == DType::bf16 || dtype == DType::f16) return;
+  throw ArgumentError(
+      fmt::format("{} must be f32, bf16 or f16, but got {}", subject, name_of(dtype)));
+}
+
+bool Node::has(Kind wanted) const { return count_of(*this, wanted) > 0; }
+
+NodePointer make_node(std::string_view name, Settings settings, std::vector<NodePointer> inner) {
+  const Form form = form_of(name);
+  Node node{form.kind, std::string(name), std::move(settings), std::move(inner)};
+  for (const auto& [number, range] : form.numbers) {
+    check_number(
+        node, number, range,
+        number == "learning_rate" || number == "weight_decay" || number == "every_k_schedule");
+    if (form.kind == Node::Kind::schedule)
+      node.function.parameters.push_back({std::string(number), Function::Role::number});
+  }
+  for (const char* flag : {"nesterov", "use_grad_mean"}) {
+    if (node.settings.contains(flag)) check_flag(node, flag);
+  }
+  check_dtypes(node);
+  check_nesting(node);
+  if (name == "warmup_cosine_decay_schedule" &&
+      std::get<double>(setting_of(node, "decay_steps")) <=
+          std::get<double>(setting_of(node, "warmup_steps"))) {
+    refuse_node(node, "argument 'decay_steps' includes 'warmup_steps', so it must be larger");
+  }
+  if (form.kind == Node::Kind::function) node.function = library_function(name);
+  if (name == "sgd" && is_zero(node, "momentum")) node.idle_state = "trace";
+  if (name.starts_with("adam") && is_zero(node, "b1")) node.idle_state = "mu";
+  return std::make_shared<const Node>(std::move(node));
+}
+
+NodePointer make_custom_node(std::string_view text, Settings settings) {
+  Node node{.settings = std::move(settings), .function = custom_function(text)};
+  node.name = node.function.name;
+  std::vector<std::string> names;
+  for (const auto& [name, role] : node.function.parameters) {
+    if (role == Function::Role::number || role == Function::Role::flag) names.push_back(name);
+  }
+  for (const auto& [name, setting] : node.settings) {
+    if (std::ranges::find(names, name) != names.end()) continue;
+    refuse_node(node, fmt::format("it has no f64 or bool parameter '{}'{}", detail::printable(name),
+                                  detail::suggestion(name, names)));
+  }
+  for (const auto& [name, role] : node.function.parameters) {
+    if (role == Function::Role::number) check_number(node, name, any_finite, true);
+    if (role == Function::Role::flag) check_flag(node, name);
+  }
+  return std::make_shared<const Node>(std::move(node));
+}
+
+}  // namespace kiln::optim

@@ -1,0 +1,137 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <deque>
+
+#include "kiln/detail/text.hpp"
+#include "src/optim/compose.hpp"
+
+namespace kiln::optim {
+namespace {
+
+constexpr std::string_view start_text = R"(
+kernel start<S: any, P: float>(state: out S[*n], value: f64, p: P[*n]?) {
+  each i in n { if present(p) { state[i] = S(p[i]) } else { state[i] = S(value) } }
+})";
+
+void check_parameters(std::span<const Tensor> params) {
+  if (params.empty()) throw ArgumentError("Optimizer: argument 'params' is empty");
+  for (std::size_t i = 0; i < params.size(); ++i) {
+    const std::string subject = fmt::format("Optimizer: argument 'params[{}]'", i);
+    require_float(subject, params[i].dtype());
+    if (params[i].device() != params[0].device())
+      throw ArgumentError(subject + " is on another device than 'params[0]'");
+  }
+}
+
+std::vector<Value> mask_values(const Input& input, std::size_t members) {
+  const auto& mask = std::get<std::vector<bool>>(input.value);
+  if (mask.size() != members) {
+    throw ArgumentError(fmt::format("Optimizer: '{}' has {} entries, but there are {} parameters",
+                                    input.name, mask.size(), members));
+  }
+  std::vector<Value> values;
+  values.reserve(members);
+  for (const bool decays : mask) values.emplace_back(decays ? 1.0 : 0.0);
+  return values;
+}
+
+std::vector<Tensor> allocate_state(const State& state, std::span<const Tensor> params,
+                                   const Optimizer::Allocator& allocate) {
+  std::vector<Tensor> tensors;
+  for (const Tensor& like : state.is_scalar ? params.first(1) : params) {
+    const DType dtype = state.dtype.value_or(like.dtype());
+    const std::size_t bytes = size_of(dtype) * (state.is_scalar ? 1 : like.size());
+    void* const data = bytes > 0 ? allocate(bytes) : nullptr;
+    if (bytes > 0 && data == nullptr) {
+      throw Error(fmt::format("Optimizer: cannot allocate {} bytes for '{}'", bytes, state.name));
+    }
+    tensors.emplace_back(data, dtype, like.shape().first(state.is_scalar ? 0 : like.rank()),
+                         like.device());
+  }
+  return tensors;
+}
+
+}  // namespace
+
+struct Optimizer::Parts {
+  NodePointer rule;
+  Layout layout;
+  Kernel kernel, start, swap;
+  std::vector<Tensor> params;
+  /// One for each of the layout's.
+  std::vector<std::vector<Tensor>> state;
+  std::deque<std::vector<Value>> lists;
+  /// They borrow from the fields above. The first is the gradients.
+  std::vector<Argument> arguments;
+};
+
+Optimizer::Optimizer(const Runtime& runtime, const Rule& rule, std::span<const Tensor> params,
+                     const Allocator& allocate, const OptimizerOptions& options) {
+  check_parameters(params);
+  Composition composition = compose(
+      *Access::of(rule),
+      {.rounds_stochastically = options.stochastic_rounding, .state_dtype = options.state_dtype});
+  parts_ = std::make_unique<Parts>(Parts{Access::of(rule),
+                                         std::move(composition.layout),
+                                         runtime.parse(composition.kernels[0]),
+                                         runtime.parse(start_text),
+                                         runtime.kernel("schedule_free_swap"),
+                                         {params.begin(), params.end()}});
+  std::vector<Argument>& arguments = parts_->arguments;
+  arguments = {{"g", std::nullopt}, {"p", parts_->params}};
+  for (const Input& input : parts_->layout.inputs) {
+    arguments.emplace_back(
+        input.name, input.kind == Input::Kind::mask
+                        ? Value(parts_->lists.emplace_back(mask_values(input, params.size())))
+                        : Value(std::get<double>(input.value)));
+  }
+  if (options.stochastic_rounding) {
+    std::vector<Value>& ids = parts_->lists.emplace_back();
+    for (std::size_t id = 0; id < params.size(); ++id) ids.emplace_back(id);
+    arguments.insert(arguments.end(), {{"seed", options.seed}, {"tensor_id", ids}});
+  }
+  for (const State& state : parts_->layout.state) {
+    const auto& tensors = parts_->state.emplace_back(allocate_state(state, params, allocate));
+    arguments.emplace_back(state.name, state.is_scalar ? Value(tensors[0]) : Value(tensors));
+  }
+}
+
+Optimizer::Optimizer(Optimizer&&) noexcept = default;
+Optimizer& Optimizer::operator=(Optimizer&&) noexcept = default;
+Optimizer::~Optimizer() = default;
+
+void Optimizer::init(const CallOptions& options) {
+  for (std::size_t i = 0; i < parts_->state.size(); ++i) {
+    const State& state = parts_->layout.state[i];
+    const Value source = state.starts_as_parameter ? Value(parts_->params) : Value();
+    parts_->start({parts_->state[i], state.initial, {"p", source}}, options);
+  }
+}
+
+void Optimizer::step(std::span<const Tensor> gradients, const CallOptions& options) {
+  parts_->arguments[0].value = gradients;
+  parts_->kernel(parts_->arguments, options);
+}
+
+void Optimizer::to_eval_params(std::span<const Tensor> copy, const CallOptions& options) const {
+  if (!parts_->rule->has(Node::Kind::schedule_free))
+    throw ArgumentError("Optimizer: only a rule with schedule_free has parameters for evaluation");
+  parts_->swap({copy, state("schedule_free_z"), state("schedule_free_b1")[0]}, options);
+}
+
+std::vector<std::string> Optimizer::state_names() const {
+  std::vector<std::string> names;
+  names.reserve(parts_->state.size());
+  for (const State& state : parts_->layout.state) names.push_back(state.name);
+  return names;
+}
+
+std::span<const Tensor> Optimizer::state(std::string_view name) const {
+  if (const State* found = parts_->layout.find_state(name))
+    return parts_->state[found - parts_->layout.state.data()];
+  throw ArgumentError(fmt::format("Optimizer: there is no state '{}'; it has {}",
+                                  detail::printable(name), fmt::join(state_names(), ", ")));
+}
+
+}  // namespace kiln::optim

@@ -1,0 +1,161 @@
+#include "src/runtime/deploy/bundles.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <set>
+#include <tuple>
+
+#include "cache/encoding.hpp"
+#include "cache/file.hpp"
+#include "kiln/detail/text.hpp"
+#include "src/kernels/library.hpp"
+#include "src/runtime/deploy/kernel_text.hpp"
+#include "src/signature/key.hpp"
+#include "src/signature/request.hpp"
+#include "src/signature/spelling.hpp"
+
+namespace kiln::runtime::deploy {
+namespace {
+
+std::string shell_word(std::string_view text) {
+  constexpr std::string_view plain =
+      "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-./";
+  if (!text.empty() && text.find_first_not_of(plain) == std::string_view::npos)
+    return std::string(text);
+  std::string word;
+  for (const char letter : text) word += letter == '\'' ? R"('\'')" : std::string{letter};
+  return "'" + detail::printable(word) + "'";
+}
+
+std::string bundle_name(const std::filesystem::path& path) {
+  return path.empty() ? "the bundle in memory"
+                      : fmt::format("the bundle '{}'", detail::printable(path.native()));
+}
+
+/// The target of a key that this build could have made, if its code runs on `device`.
+std::optional<codegen::Target> target_for(const cache::Key& key, const codegen::Target& device) {
+  const std::string_view name = value_of(key.fields, "target");
+  for (codegen::Target built = device; built.level > 0 && signature::runs_on(built, device);
+       --built.level) {
+    if (built.name() == name) return built;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::string OpenBundle::name() const { return bundle_name(path); }
+
+std::string OpenBundle::command(std::string_view more, const codegen::Target* device) const {
+  std::set<std::string> targets;
+  if (device != nullptr) targets.insert(device->name());
+  for (std::string_view rest = value_of(content.notes(), "targets"); !rest.empty();) {
+    targets.insert(shell_word(signature::take_until(rest, " ")));
+  }
+  return fmt::format("kiln compile --manifest {0}{1} --target {2}{3} -o {0}",
+                     path.empty() ? "BUNDLE" : shell_word(path.native()), more,
+                     fmt::join(targets, " --target "),
+                     value_of(content.notes(), "exact") == "true" ? " --exact" : "");
+}
+
+std::string OpenBundle::why_unusable() const {
+  const std::string_view compiler = value_of(content.notes(), "compiler");
+  std::string problem;
+  if (compiler != signature::compiler_digest()) {
+    problem = fmt::format("is from another build of Kiln: {} with compiler {}, not {} with {}",
+                          detail::printable(value_of(content.notes(), "kiln")),
+                          detail::printable(compiler.substr(0, 8)), version(),
+                          signature::compiler_digest().substr(0, 8));
+  } else if (content.is_cut_short()) {
+    problem = "is cut short";
+  } else {
+    return {};
+  }
+  return fmt::format("{} {}\n  rebuild it: {}", name(), problem, command());
+}
+
+std::string OpenBundle::why_not_for(const codegen::Target& device) const {
+  std::set<std::string_view> targets;
+  for (const auto& [id, item] : content.items()) {
+    if (target_for(item.key, device)) return {};
+    targets.insert(value_of(item.key.fields, "target"));
+  }
+  return fmt::format("{} has nothing for {}, only for {}\n  rebuild it: {}", name(), device.name(),
+                     detail::printable(fmt::format("{}", fmt::join(targets, ", "))),
+                     command({}, &device));
+}
+
+Bundles::Bundles(const Options& options, const std::function<void(const std::string&)>& refuse) {
+  const auto open = [&](const std::filesystem::path& path, const auto& read) {
+    std::string problem;
+    try {
+      OpenBundle bundle{read(), path};
+      problem = bundle.why_unusable();
+      if (problem.empty()) bundles_.push_back(std::move(bundle));
+    } catch (const cache::FormatError& error) {
+      problem = fmt::format("{} is unusable: {}", bundle_name(path), error.what());
+    } catch (const cache::IoError& error) {
+      problem = fmt::format("KILN_BUNDLES: {}", error.what());
+    }
+    if (!problem.empty()) refuse(problem);
+  };
+  for (const std::filesystem::path& path : options.bundles) {
+    open(path, [&] { return cache::Bundle::read(path); });
+  }
+  for (const std::span<const std::byte> bytes : options.bundles_in_memory) {
+    open({}, [&] {
+      return cache::Bundle({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+    });
+  }
+}
+
+std::vector<Offer> Bundles::exact(const ir::Specialization& wanted, const cache::Key& key,
+                                  const codegen::Target& device) const {
+  std::vector<Offer> offers;
+  for (const OpenBundle& bundle : bundles_) {
+    if (const auto* item = bundle.content.find(key))
+      offers.push_back({&bundle, item, device, {wanted}});
+  }
+  return offers;
+}
+
+std::vector<Offer> Bundles::compatible(const ir::Kernel& kernel, const ir::Specialization& wanted,
+                                       const cache::Key& key, const codegen::Target& device) const {
+  std::vector<Offer> offers;
+  for (const OpenBundle& bundle : bundles_) {
+    for (const auto& [id, item] : bundle.content.items()) {
+      const auto stand_in = signature::stand_in(kernel, wanted, key, item.key);
+      const auto target = stand_in && item.key != key ? target_for(item.key, device) : std::nullopt;
+      if (target) offers.push_back({&bundle, &item, *target, *stand_in});
+    }
+  }
+  // The baseline CPU has no FMA, which costs more than any layout.
+  const auto cost = [](const Offer& offer) {
+    return std::tuple(offer.target.level == 2, offer.stand_in.loss, -offer.target.level,
+                      offer.bundle, offer.item->offset);
+  };
+  std::ranges::sort(offers, {}, cost);
+  return offers;
+}
+
+std::string Bundles::command_to_add(const ir::Kernel& kernel, const ir::Specialization& wanted,
+                                    const codegen::Target& device) const {
+  const KernelText text = KernelText::of(kernel, kernels::module_text);
+  const std::string start = "\n+ " + text.reference();
+  auto bundle = std::ranges::find_if(bundles_, [&](const OpenBundle& each) {
+    const std::string& manifest = each.content.manifest();
+    return manifest.find(start + ' ') != std::string::npos ||
+           manifest.find(start + ';') != std::string::npos;
+  });
+  std::string requests;
+  if (bundle == bundles_.end()) {
+    bundle = bundles_.begin();
+    if (!text.files.empty()) requests = " --request " + shell_word(text.definition());
+  }
+  requests += " --request " + shell_word(text.reference() + signature::to_words(kernel, wanted));
+  if (bundle != bundles_.end()) return bundle->command(requests, &device);
+  return fmt::format("kiln compile{} --target {}", requests, device.name());
+}
+
+}  // namespace kiln::runtime::deploy

@@ -1,0 +1,134 @@
+#include "src/runtime/interpret.hpp"
+
+#include <algorithm>
+#include <optional>
+
+#include "ir/evaluate.hpp"
+#include "ir/interpreter/interpreter.hpp"
+#include "ir/passes/pipeline.hpp"
+
+namespace kiln::runtime {
+namespace {
+
+/// A copy on the host of the GPU memory that a call touches.
+class Mirror {
+ public:
+  Mirror(const cuda::Driver& driver, const ir::Kernel& kernel, const signature::Call& call,
+         void* stream)
+      : driver_(driver), scope_(driver, call.device.index), stream_(static_cast<CUstream>(stream)) {
+    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    driver.check(driver.cuStreamIsCapturing(stream_, &capture), "asking about the stream");
+    if (capture != CU_STREAM_CAPTURE_STATUS_NONE) {
+      throw DeviceError(
+          "the interpreter runs on the host, which a CUDA graph cannot capture; unset "
+          "KILN_INTERPRET");
+    }
+    std::vector<signature::Footprint> footprints = call.all_footprints;
+    footprints.resize(call.footprint_count);
+    std::sort(footprints.begin(), footprints.end(), signature::starts_before);
+    // Views that interleave share a region, or one would undo the other.
+    for (const signature::Footprint& footprint : footprints) {
+      if (regions_.empty() || footprint.begin >= regions_.back().end)
+        regions_.push_back({footprint.begin});
+      regions_.back().end = std::max(regions_.back().end, footprint.end);
+      regions_.back().is_written |= kernel.parameters[footprint.parameter].is_written;
+    }
+    for (Region& region : regions_) {
+      region.bytes.resize(region.end - region.begin);
+      driver.check(
+          driver.cuMemcpyDtoHAsync(region.bytes.data(), region.begin, region.bytes.size(), stream_),
+          copying);
+    }
+    driver.check(driver.cuStreamSynchronize(stream_), copying);
+  }
+
+  std::byte* on_host(const Tensor& tensor) {
+    if (tensor.size() == 0) return nullptr;
+    const auto address = reinterpret_cast<std::uintptr_t>(tensor.data());
+    Region& region = *std::partition_point(regions_.begin(), regions_.end(),
+                                           [&](const Region& r) { return r.end <= address; });
+    return region.bytes.data() + (address - region.begin);
+  }
+
+  void write_back() const {
+    for (const Region& region : regions_) {
+      if (!region.is_written) continue;
+      driver_.check(driver_.cuMemcpyHtoDAsync(region.begin, region.bytes.data(),
+                                              region.bytes.size(), stream_),
+                    copying);
+    }
+    driver_.check(driver_.cuStreamSynchronize(stream_), copying);
+  }
+
+ private:
+  static constexpr std::string_view copying = "copying tensors for the interpreter";
+
+  struct Region {
+    std::uintptr_t begin = 0, end = 0;
+    bool is_written = false;
+    std::vector<std::byte> bytes;
+  };
+
+  const cuda::Driver& driver_;
+  cuda::DeviceScope scope_;
+  CUstream stream_;
+  std::vector<Region> regions_;
+};
+
+void view_tensor(const ir::Parameter& parameter, const Tensor& tensor,
+                 std::span<const std::int64_t> dimensions, ir::BoundArgument& view) {
+  view.shape.assign(tensor.shape().begin(), tensor.shape().end());
+  view.strides.assign(tensor.strides().begin(), tensor.strides().end());
+  for (std::size_t i = 0; i < parameter.axes.size(); ++i) {
+    const ir::Axis& axis = parameter.axes[i];
+    if (!axis.broadcasts || view.shape[i] != 1) continue;
+    view.shape[i] = axis.dimension < 0 ? axis.size : dimensions[axis.dimension];
+    view.strides[i] = 0;
+    view.repeats |= 1U << i;
+  }
+}
+
+}  // namespace
+
+void interpret(Engine& engine, const ir::Kernel& kernel, const signature::Call& call,
+               void* stream) {
+  std::optional<Mirror> mirror;
+  if (call.device.kind == Device::Kind::cuda) {
+    engine.warn_once(
+        "KILN_INTERPRET is set, so tensors on the GPU are copied to the host and back");
+    mirror.emplace(engine.driver(), kernel, call, stream);
+  }
+  std::vector<ir::BoundMember> members;
+  for (std::size_t m = 0; m < call.members.size(); ++m) {
+    const ir::Specialization& specialization = call.specialization(m);
+    const std::span<const std::int64_t> dimensions = call.dimensions(m);
+    ir::BoundMember& member = members.emplace_back(ir::BoundMember{specialization.types});
+    member.dimensions.assign(dimensions.begin(), dimensions.end());
+    if (call.is_list) member.label = " (member " + std::to_string(m) + ")";
+    for (std::size_t i = 0; i < call.parameter_count; ++i) {
+      const ir::Parameter& parameter = kernel.parameters[i];
+      const auto& [tensor, bits] = call.arguments(m)[i];
+      ir::BoundArgument& bound = member.arguments.emplace_back(
+          ir::BoundArgument{specialization.arguments[i].is_present, bits});
+      if (tensor == nullptr) continue;
+      bound.data = mirror ? mirror->on_host(*tensor) : static_cast<std::byte*>(tensor->data());
+      if (parameter.is_tensor()) {
+        view_tensor(parameter, *tensor, dimensions, bound);
+      } else {
+        bound.bits =
+            ir::convert(ir::Scalar::load(tensor->dtype(), bound.data), parameter.type.dtype).bits;
+      }
+    }
+  }
+  std::optional<ir::Kernel> shaped;
+  if (kernel.is_tiled()) {
+    ir::Specialization on_host = call.specialization(0);
+    for (ir::Specialization::Argument& argument : on_host.arguments) argument.on_device = false;
+    shaped = ir::with_shapes(kernel, on_host);
+  }
+  ir::interpret(shaped ? *shaped : kernel, members,
+                [&](std::string_view line) { engine.say(line); });
+  if (mirror) mirror->write_back();
+}
+
+}  // namespace kiln::runtime

@@ -1,0 +1,47 @@
+#include "src/runtime/recompiles.hpp"
+
+#include <fmt/format.h>
+
+#include "src/signature/key.hpp"
+
+namespace kiln::runtime {
+namespace {
+
+/// Unlike the key's digest of the code, this is the same for every schedule that tuning chose.
+std::string digest_of_text(const ir::Kernel& kernel) {
+  std::string text;
+  for (const auto& source : kernel.sources) text += source->text;
+  return cache::digest(text);
+}
+
+}  // namespace
+
+std::string Recompiles::count(const ir::Kernel& kernel, const cache::Key& compiled) {
+  // More than a model has dtypes, layouts or head sizes.
+  constexpr std::size_t too_many = 8;
+  // Every composed optimizer has one name, and its parameters tell it from the others.
+  std::string identity = kernel.name;
+  for (const cache::Field& field : compiled.fields) {
+    if (field.name.starts_with(signature::argument_prefix)) identity += ' ' + field.name;
+  }
+  History& history = kernels_[identity];
+  if (history.has_warned) return {};
+  for (const auto& [field, value] : compiled.fields) {
+    const bool is_argument = field.starts_with(signature::argument_prefix);
+    if (!is_argument && field != "code") continue;
+    std::set<std::string>& values = history.values_by_field[field];
+    values.insert(is_argument ? value : digest_of_text(kernel));
+    if (values.size() < too_many) continue;
+    const std::string cause =
+        is_argument
+            ? fmt::format(
+                  "argument '{}' has been {}; a value or size that varies should not be const",
+                  field.substr(signature::argument_prefix.size()), fmt::join(values, ", "))
+            : fmt::format("it has had {} texts; pass what varies as an argument", too_many);
+    history = {.has_warned = true};
+    return fmt::format("{} keeps being compiled again: {}", kernel.name, cause);
+  }
+  return {};
+}
+
+}  // namespace kiln::runtime

@@ -1,0 +1,17 @@
+// Arguments in the words that errors use.
+#pragma once
+
+#include <string>
+
+#include "kiln/argument.hpp"
+
+namespace kiln::signature {
+
+/// "cpu" or "cuda:1"
+std::string describe(Device device);
+/// "f32[2,3]"
+std::string describe(const Tensor& tensor);
+/// What follows "but got": "a tensor f32[2]", "the bool true".
+std::string describe(const Value& value);
+
+}  // namespace kiln::signature

@@ -1,0 +1,96 @@
+#include "src/signature/fallback.hpp"
+
+#include <algorithm>
+
+#include "kiln/tensor.hpp"
+#include "src/signature/key.hpp"
+
+namespace kiln::signature {
+namespace {
+
+/// Gives up one fact about a tensor's layout, unless none is left. With no unit stride, a binary
+/// also finds out at run time which axes repeat.
+bool weaken(ir::Specialization::Argument& argument) {
+  if (argument.is_aligned) {
+    argument.is_aligned = false;
+  } else if (argument.has_unit_stride) {
+    argument.has_unit_stride = false;
+  } else if (argument.repeats != 0) {
+    argument.repeats = 0;
+  } else {
+    return false;
+  }
+  return true;
+}
+
+/// A dense call has no merged axes to give, so nothing stands in for a dense binary.
+bool widen(int& strided_rank) {
+  if (strided_rank == 0 || strided_rank == Tensor::max_rank) return false;
+  strided_rank = strided_rank == 2 ? 4 : Tensor::max_rank;
+  return true;
+}
+
+}  // namespace
+
+std::vector<ir::Specialization> with_fallbacks(const ir::Kernel& kernel,
+                                               const ir::Specialization& specialization) {
+  constexpr std::size_t most_variants = 64;
+  std::vector<ir::Specialization> all{specialization};
+  const auto add_to_each = [&](const auto& change) {
+    for (ir::Specialization copy : std::vector(all)) {
+      change(copy);
+      all.push_back(std::move(copy));
+    }
+  };
+  bool has_erased = false;
+  for (std::size_t i = 0; i < specialization.arguments.size(); ++i) {
+    has_erased |= kernel.parameters[i].is_erased && specialization.arguments[i].is_present;
+    if (!kernel.parameters[i].default_threshold || all.size() >= most_variants) continue;
+    add_to_each([&](ir::Specialization& other) { other.arguments[i].constant ^= 1; });
+  }
+  if (has_erased) add_to_each([](ir::Specialization& dense) { dense.strided_rank = 0; });
+  add_to_each([&](ir::Specialization& general) {
+    if (has_erased) general.strided_rank = Tensor::max_rank;
+    for (ir::Specialization::Argument& argument : general.arguments) {
+      while (weaken(argument)) {
+      }
+    }
+  });
+  return all;
+}
+
+bool runs_on(const codegen::Target& built, const codegen::Target& device) {
+  // A cubin runs on the later minor versions of its major one.
+  return built.kind == device.kind && built.level <= device.level &&
+         built.sm() / 10 == device.sm() / 10;
+}
+
+std::optional<StandIn> stand_in(const ir::Kernel& kernel, const ir::Specialization& wanted,
+                                const cache::Key& wanted_key, const cache::Key& offered) {
+  if (!std::ranges::equal(wanted_key.fields, offered.fields, {}, &cache::Field::name,
+                          &cache::Field::name)) {
+    return std::nullopt;
+  }
+  StandIn result{wanted};
+  std::size_t arguments = 0;
+  for (std::size_t i = 0; i < offered.fields.size(); ++i) {
+    const auto& [name, value] = offered.fields[i];
+    const std::size_t index = name.starts_with(argument_prefix) ? arguments++ : SIZE_MAX;
+    if (name == "target" || value == wanted_key.fields[i].value) continue;
+    if (name == "layout") {
+      for (int& rank = result.specialization.strided_rank; describe_rank(rank) != value;
+           ++result.loss) {
+        if (!widen(rank)) return std::nullopt;
+      }
+    } else if (index != SIZE_MAX) {
+      for (; describe_argument(kernel, index, result.specialization) != value; ++result.loss) {
+        if (!weaken(result.specialization.arguments[index])) return std::nullopt;
+      }
+    } else {
+      return std::nullopt;
+    }
+  }
+  return result;
+}
+
+}  // namespace kiln::signature
