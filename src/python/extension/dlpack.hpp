@@ -1,0 +1,16 @@
+// DLPack's description of a tensor, as Kiln's. Both functions throw Refusal.
+#pragma once
+
+#include <dlpack/dlpack.h>
+#include <nanobind/nanobind.h>
+
+#include "kiln/tensor.hpp"
+
+namespace kiln::python {
+
+Tensor tensor_of(const DLTensor& exported);
+
+/// Leaves the capsule unconsumed, so it keeps the memory for as long as it lives.
+Tensor tensor_in(nanobind::handle capsule);
+
+}  // namespace kiln::python

@@ -1,0 +1,187 @@
+// kiln._core. Its types are in kiln/_core.pyi.
+#include <fmt/format.h>
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include <array>
+#include <cstring>
+#include <exception>
+#include <new>
+#include <optional>
+
+#include "kiln/kiln.hpp"
+#include "src/python/extension/call.hpp"
+#include "src/python/extension/parameters.hpp"
+#include "src/python/extension/rules.hpp"
+#include "src/python/extension/sparse.hpp"
+#include "src/python/extension/xla.hpp"
+#include "src/runtime/options.hpp"
+
+namespace kiln::python {
+namespace {
+
+namespace nb = nanobind;
+
+/// Made on first use, so that a program can set KILN_* variables after the import. Never destroyed,
+/// since a daemon thread may be inside a call when the process exits. The GIL guards it.
+struct Process {
+  Options options = Options::from_environment();
+  std::optional<Runtime> runtime;
+  bool has_kernels = false;
+
+  static Process& get() {
+    static Process& instance = *new Process;
+    return instance;
+  }
+};
+
+/// For making a kernel, which settles the options.
+const Runtime& runtime() {
+  Process& process = Process::get();
+  if (!process.runtime) process.runtime.emplace(process.options);
+  process.has_kernels = true;
+  return *process.runtime;
+}
+
+std::string_view content_of(nb::handle bytes) {
+  const auto checked = nb::cast<nb::bytes>(bytes);
+  return {checked.c_str(), checked.size()};
+}
+
+/// A value is the bytes of a string or a path, or else the str that spells a number or a bool.
+void set_option(Options& options, std::string_view name, nb::handle value) {
+  if (nb::isinstance<nb::bytes>(value))
+    return runtime::set_option(options, name, content_of(value));
+  const auto spelling = nb::cast<std::string_view>(value);
+  if (runtime::is_text_option(name)) {
+    throw ArgumentError(
+        fmt::format("option '{}' must be a string, a path or None, but is {}", name, spelling));
+  }
+  runtime::set_option(options, name, spelling);
+}
+
+/// Python keeps the bundles in memory alive, and gives them all again with each call.
+void configure(const nb::dict& settings, const nb::object& paths, const nb::list& in_memory) {
+  Process& process = Process::get();
+  if (process.has_kernels) throw Error("kiln.configure must come before the first kernel is made");
+  Options options = process.options;
+  for (const auto& [name, value] : settings) {
+    set_option(options, nb::cast<std::string_view>(name), value);
+  }
+  if (!paths.is_none()) {
+    options.bundles.clear();
+    for (const nb::handle path : paths) options.bundles.emplace_back(content_of(path));
+  }
+  options.bundles_in_memory.clear();
+  for (const nb::handle bytes : in_memory) {
+    options.bundles_in_memory.push_back(std::as_bytes(std::span(content_of(bytes))));
+  }
+  process.runtime = Runtime(options);
+  process.options = std::move(options);
+}
+
+void set_error(const char* type, const Error& error) {
+  // A message may quote a path or a kernel's text, which need not be UTF-8.
+  const nb::object message = nb::steal(PyUnicode_DecodeUTF8(
+      error.what(), static_cast<Py_ssize_t>(std::strlen(error.what())), "backslashreplace"));
+  PyErr_SetObject(nb::module_::import_("kiln._errors").attr(type).ptr(), message.ptr());
+}
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const ArgumentError& error) {
+    set_error("ArgumentError", error);
+  } catch (const CompileError& error) {
+    set_error("CompileError", error);
+  } catch (const DeviceError& error) {
+    set_error("DeviceError", error);
+  } catch (const Error& error) {
+    set_error("Error", error);
+  }
+}
+
+/// nanobind translates exceptions only for the functions that it binds.
+void raise_in_python(const std::exception_ptr& thrown) noexcept {
+  try {
+    translate(thrown, nullptr);
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+}
+
+/// The type's own slot: a bound `__call__` is looked up, and repacks its arguments, on each call.
+PyObject* call_kernel(PyObject* self, PyObject* positional, PyObject* named) {
+  if (!nb::inst_ready(self)) {
+    PyErr_SetString(PyExc_TypeError,
+                    "a kernel must come from kiln.kernel, kiln.load or kiln.parse");
+    return nullptr;
+  }
+  try {
+    Call(*nb::inst_ptr<Kernel>(self), positional, named).run();
+  } catch (const std::exception&) {
+    raise_in_python(std::current_exception());
+    return nullptr;
+  }
+  Py_RETURN_NONE;
+}
+
+nb::dict stats() {
+  const std::optional<Runtime>& made = Process::get().runtime;
+  const Stats now = made ? made->stats() : Stats();
+  nb::dict result;
+  result["compiles"] = now.compiles;
+  result["disk_hits"] = now.disk_hits;
+  result["launches"] = now.launches;
+  return result;
+}
+
+nb::dict tune(const Kernel& kernel, const nb::args& positional, const nb::kwargs& named) {
+  const Tuning tuning = Call(kernel, positional, named).tune();
+  nb::dict result;
+  result["settings"] = tuning.settings.c_str();
+  result["seconds"] = tuning.seconds;
+  result["default_seconds"] = tuning.default_seconds;
+  return result;
+}
+
+void define(nb::module_& core) {
+  // Modules keep kernels in globals, which Python need not clear before it exits.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(translate);
+
+  static const std::array<PyType_Slot, 2> slots{
+      {{Py_tp_call, reinterpret_cast<void*>(call_kernel)}, {0, nullptr}}};
+  nb::class_<Kernel>(core, "Kernel", nb::type_slots(slots.data()))
+      .def("__repr__", [](const Kernel& kernel) { return "<kernel " + kernel.signature() + ">"; })
+      .def("_prepare", [](const Kernel& kernel, const nb::args& positional,
+                          const nb::kwargs& named) { Call(kernel, positional, named).prepare(); })
+      .def("tune", tune)
+      .def_prop_ro("_name", &Kernel::name)
+      .def_prop_ro("_parameters", parameters_of);
+
+  core.def("kernel", [](std::string_view name) { return runtime().kernel(name); });
+  core.def("load", [](const std::filesystem::path& path, std::string_view name) {
+    return runtime().load(path, name);
+  });
+  core.def("parse", [](std::string_view text, std::string_view name) {
+    return runtime().parse(text, name);
+  });
+  core.def("configure", configure, nb::arg(), nb::arg().none(), nb::arg());
+  define_rules(core);
+  core.def("xla_handler", [](bool is_for_gpu) { return xla_handler(runtime(), is_for_gpu); });
+  core.def("stats", stats);
+  core.def("version", version);
+  define_sparse(core);
+}
+
+}  // namespace
+}  // namespace kiln::python
+
+NB_MODULE(_core, core) { kiln::python::define(core); }

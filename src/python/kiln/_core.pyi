@@ -1,0 +1,92 @@
+import os
+from collections.abc import Callable
+from typing import TypedDict, final, type_check_only
+
+@type_check_only
+class Parameter(TypedDict):
+    name: str
+    type: str  # A dtype or a type variable.
+    axes: list[str | int | None]  # A dimension, a size, or None for an axis that may repeat.
+    is_tensor: bool
+    is_erased: bool
+    is_read: bool
+    is_written: bool
+    is_optional: bool
+    default: int | float | None
+
+@type_check_only
+class Tuning(TypedDict):
+    settings: str
+    seconds: float
+    default_seconds: float
+
+@final
+class Kernel:
+    def __call__(self, *args: object, **kwargs: object) -> None: ...
+    def tune(self, *args: object, **kwargs: object) -> Tuning: ...
+    def _prepare(self, *args: object, **kwargs: object) -> None: ...
+    @property
+    def _name(self) -> str: ...
+    @property
+    def _parameters(self) -> list[Parameter]: ...
+
+def kernel(name: str, /) -> Kernel: ...
+def load(path: str | os.PathLike[str], name: str, /) -> Kernel: ...
+def parse(text: str, name: str, /) -> Kernel: ...
+def configure(
+    settings: dict[str, bytes | str], paths: list[bytes] | None, in_memory: list[bytes], /
+) -> None: ...
+def stats() -> dict[str, int]: ...
+def version() -> str: ...
+
+_Table = tuple[list[int], bytearray]  # A shape, and its int32 values.
+
+def tables_for_attention(capsule: object, block: int, /) -> tuple[_Table, _Table]: ...
+def tables_for_stored_blocks(
+    capsule: object, block: int, transposed: bool, /
+) -> tuple[_Table, _Table]: ...
+
+@final
+class SparseRule:
+    def live_blocks(
+        self, size: int, head: int, sampler: Callable[[int, int], list[int]], /
+    ) -> bytearray: ...
+    @staticmethod
+    def dense() -> SparseRule: ...
+    @staticmethod
+    def fixed(
+        local: int, global_: int, patterns: int, unidirectional: bool, global_rows: bool, /
+    ) -> SparseRule: ...
+    @staticmethod
+    def variable(
+        random: int,
+        windows: list[int],
+        starts: list[int],
+        ends: list[int] | None,
+        unidirectional: bool,
+        global_rows: bool,
+        /,
+    ) -> SparseRule: ...
+    @staticmethod
+    def big_bird(random: int, window: int, global_: int, unidirectional: bool, /) -> SparseRule: ...
+    @staticmethod
+    def longformer(
+        window: int, starts: list[int], ends: list[int] | None, unidirectional: bool, /
+    ) -> SparseRule: ...
+    @staticmethod
+    def sliding_window(window: int, unidirectional: bool, /) -> SparseRule: ...
+
+@final
+class Node: ...
+
+def make_node(name: str, settings: dict[str, object], inner: list[Node | str], /) -> Node: ...
+def compose(
+    rule: Node, gives_updates: bool, is_sharded: bool, rounds_stochastically: bool, /
+) -> tuple[
+    list[str],
+    list[tuple[str, bool, str, float, bool, bool]],
+    list[tuple[str, str, str, float, str]],
+    list[int],
+]: ...
+def library_text(name: str, /) -> str: ...
+def xla_handler(is_for_gpu: bool, /) -> object: ...

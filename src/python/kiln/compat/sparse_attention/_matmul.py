@@ -1,0 +1,139 @@
+"""Two products, a b^T into blocks and blocks times b, make every mode and every gradient."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import kiln
+from kiln._errors import ArgumentError
+from kiln.compat.sparse_attention._storage import Storage
+from kiln.torch._attend import autocast, require_tensor, with_rank
+
+
+def _with_dense_rows(x: Tensor) -> Tensor:
+    """A copy costs less than reading a matrix an element at a time, once for each block."""
+    return x if x.stride(3) == 1 else x.contiguous()
+
+
+# `tables` are a layout's `starts` and `blocks` by rows, and then by columns.
+def _empty_blocks(a: Tensor, b: Tensor, tables: list[Tensor], block: int) -> Tensor:
+    return a.new_empty((a.shape[0], tables[1].shape[0], block, block))
+
+
+def _empty_matrix(a: Tensor, b: Tensor, tables: list[Tensor], transposed: bool) -> Tensor:
+    rows = (tables[2 if transposed else 0].shape[1] - 1) * a.shape[3]
+    return b.new_empty((*b.shape[:2], rows, b.shape[3]))
+
+
+@torch.library.custom_op("kiln::sparse_sdd", mutates_args=())
+def _sdd(a: Tensor, b: Tensor, tables: list[Tensor], block: int) -> Tensor:
+    c = _empty_blocks(a, b, tables, block)
+    with torch.no_grad():
+        kiln.kernel("sparse_sdd")(_with_dense_rows(a), _with_dense_rows(b), c, tables[1])
+    return c
+
+
+@torch.library.custom_op("kiln::sparse_dsd", mutates_args=())
+def _dsd(a: Tensor, b: Tensor, tables: list[Tensor], transposed: bool) -> Tensor:
+    c = _empty_matrix(a, b, tables, transposed)
+    lines = tables[2:] if transposed else tables[:2]
+    with torch.no_grad():
+        kiln.kernel("sparse_dsd")(_with_dense_rows(a), _with_dense_rows(b), c, *lines, transposed)
+    return c
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2], *inputs[2])
+    ctx.option = inputs[3]
+
+
+def _sdd_gradients(ctx: Any, d_c: Tensor) -> tuple[Any, ...]:
+    a, b, *tables = ctx.saved_tensors
+    d_a = _dsd(d_c, b, tables, False) if ctx.needs_input_grad[0] else None
+    d_b = _dsd(d_c, a, tables, True) if ctx.needs_input_grad[1] else None
+    return d_a, d_b, [None] * len(tables), None
+
+
+def _dsd_gradients(ctx: Any, d_c: Tensor) -> tuple[Any, ...]:
+    a, b, *tables = ctx.saved_tensors
+    factors = (b, d_c) if ctx.option else (d_c, b)
+    d_a = _sdd(*factors, tables, a.shape[3]) if ctx.needs_input_grad[0] else None
+    d_b = _dsd(a, d_c, tables, not ctx.option) if ctx.needs_input_grad[1] else None
+    return d_a, d_b, [None] * len(tables), None
+
+
+_sdd.register_fake(_empty_blocks)
+_sdd.register_autograd(_sdd_gradients, setup_context=_save)
+_dsd.register_fake(_empty_matrix)
+_dsd.register_autograd(_dsd_gradients, setup_context=_save)
+
+
+class MatMul:
+    """op(a) op(b). The letters of `mode` say which of the result, `a` and `b` is sparse.
+
+    Dense operands are [batch, heads, rows, columns]. `layout` describes the sparse one before it is
+    transposed. `bench` is ignored.
+    """
+
+    def __init__(
+        self,
+        layout: Tensor,
+        block: int,
+        mode: str,
+        trans_a: bool = False,
+        trans_b: bool = False,
+        bench: bool = False,
+    ) -> None:
+        if mode not in ("sdd", "dsd", "dds"):
+            raise ArgumentError(
+                f'MatMul: argument \'mode\' must be "sdd", "dsd" or "dds", but got {mode!r}'
+            )
+        self._storage = Storage("MatMul", layout, block)
+        self.layout, self.block, self.mode = layout, self._storage.block, mode
+        self.trans_a, self.trans_b = bool(trans_a), bool(trans_b)
+
+    def __call__(self, a: Tensor, b: Tensor) -> Tensor:
+        require_tensor("MatMul", "a", a)
+        require_tensor("MatMul", "b", b)
+        rank = max(a.ndim, b.ndim)
+        a, b = (with_rank(autocast(x), 4) for x in (a, b))
+        self._check(a, b)
+        batch = b.shape[0] if a.shape[0] == 1 else a.shape[0]
+        a, b = a.expand(batch, -1, -1, -1), b.expand(batch, -1, -1, -1)
+        tables = list(self._storage.tables.on(a.device))
+        c: Tensor
+        if self.mode == "sdd":
+            c = _sdd(a.mT if self.trans_a else a, b if self.trans_b else b.mT, tables, self.block)
+        elif self.mode == "dsd":
+            c = _dsd(a, b.mT if self.trans_b else b, tables, self.trans_a)
+        else:
+            c = _dsd(b, a if self.trans_a else a.mT, tables, not self.trans_b).mT.contiguous()
+        for _ in range(4 - rank):
+            c = c.squeeze(0)
+        return c
+
+    def _check(self, a: Tensor, b: Tensor) -> None:
+        storage = self._storage
+
+        def require_dense(name: str, x: Tensor, *sizes: int | None) -> None:
+            is_transposed = self.trans_a if name == "a" else self.trans_b
+            storage.require_shape(
+                name, x, storage.heads, *(sizes[::-1] if is_transposed else sizes)
+            )
+
+        if self.mode == "sdd":
+            require_dense("a", a, storage.rows, None)
+            require_dense("b", b, a.shape[2 if self.trans_a else 3], storage.columns)
+        elif self.mode == "dsd":
+            storage.require_sparse("a", a)
+            require_dense("b", b, storage.rows if self.trans_a else storage.columns, None)
+        else:
+            require_dense("a", a, None, storage.columns if self.trans_b else storage.rows)
+            storage.require_sparse("b", b)
+        if a.shape[0] != b.shape[0] and a.shape[0] != 1 and b.shape[0] != 1:
+            raise ArgumentError(f"MatMul: 'a' has a batch of {a.shape[0]}, but 'b' of {b.shape[0]}")
+        if a.dtype != b.dtype or a.device != b.device:
+            raise ArgumentError(
+                f"MatMul: 'a' is {a.dtype} on {a.device}, but 'b' is {b.dtype} on {b.device}"
+            )

@@ -1,0 +1,27 @@
+"""Optimizers and attention for PyTorch, on CPUs and NVIDIA GPUs."""
+
+from kiln.torch import _transformers
+from kiln.torch._adamw import AdamW
+from kiln.torch._attention import attention
+from kiln.torch._block_layout import BlockLayout
+from kiln.torch._differentiable import differentiable
+from kiln.torch._eight_bit import AdamW8bit, Lion8bit
+from kiln.torch._lion import Lion
+from kiln.torch._rule_optimizer import Optimizer
+from kiln.torch._schedule_free import AdamWScheduleFree
+from kiln.torch._sdpa import scaled_dot_product_attention
+
+__all__ = [
+    "AdamW",
+    "AdamW8bit",
+    "AdamWScheduleFree",
+    "BlockLayout",
+    "Lion",
+    "Lion8bit",
+    "Optimizer",
+    "attention",
+    "differentiable",
+    "scaled_dot_product_attention",
+]
+
+_transformers.register()

@@ -1,0 +1,154 @@
+"""What all of Kiln's optimizers share: options, refusals, loss scaling and checkpoints."""
+
+import abc
+import operator
+from collections.abc import Callable
+from typing import Any, overload
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from kiln._errors import ArgumentError
+from kiln.torch import _checkpoint
+from kiln.torch._checkpoint import Group, State
+from kiln.torch._scalars import integer, real
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+Arguments = dict[str, Any]
+
+
+def scalar_on(device: torch.device, value: Any) -> Any:
+    """torch lets a scalar have shape [1], and live on another GPU than a parameter."""
+    if not isinstance(value, torch.Tensor) or value.numel() != 1:
+        return value
+    return value.reshape(()) if value.is_cpu else value.reshape(()).to(device)
+
+
+class BaseOptimizer(torch.optim.Optimizer, abc.ABC):
+    # GradScaler then sets `grad_scale` and `found_inf` for the step, and waits for neither.
+    _step_supports_amp_scaling = True
+    _last_found_inf: torch.Tensor | None = None
+
+    def __init__(
+        self,
+        params: ParamsT,
+        defaults: Group,
+        state_dtype: torch.dtype | None,
+        stochastic_rounding: bool,
+        seed: int,
+    ) -> None:
+        options = {
+            "kiln_version": _checkpoint.VERSION,
+            "state_dtype": state_dtype,
+            "stochastic_rounding": bool(stochastic_rounding),
+            "seed": integer(type(self).__name__, "seed", seed),
+        }
+        super().__init__(params, defaults | options)
+
+    @abc.abstractmethod
+    def _update(self) -> None:
+        """Takes the step, with gradients disabled."""
+
+    @abc.abstractmethod
+    def _restored(self, where: str, saved: State, parameter: torch.Tensor, group: Group) -> State:
+        """A copy of a checkpoint's state for one parameter. `where` begins a refusal."""
+
+    def _check_group(self, group: Group) -> None:
+        if group["state_dtype"] not in (None, *_DTYPES):
+            raise self._refusal(
+                "argument 'state_dtype' must be None, float32, bfloat16 or float16, "
+                f"but got {group['state_dtype']!r}"
+            )
+        if not 0 <= group["seed"] < 2**64:
+            raise self._refusal(f"argument 'seed' must lie in [0, 2^64), but got {group['seed']}")
+
+    def _check_first_step(self, parameter: torch.Tensor) -> None:
+        if parameter.dtype not in _DTYPES:
+            raise self._refusal(
+                f"a parameter is {parameter.dtype}, but the update is computed in float32; "
+                "parameters must be float32, bfloat16 or float16"
+            )
+        if parameter.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise self._refusal(
+                "a parameter's first step cannot be captured, since every replay would zero its "
+                "state again; take one step before the capture"
+            )
+
+    def _require(self, name: str, value: object, rule: str, holds: Callable[[float], bool]) -> None:
+        number = real(type(self).__name__, name, value)
+        if not holds(number):
+            raise self._refusal(f"argument '{name}' must {rule}, but got {number}")
+
+    def _require_not_negative(self, group: Group, *names: str) -> None:
+        for name in names:
+            self._require(name, group[name], "be 0 or more", lambda x: x >= 0)
+
+    def _refusal(self, problem: str) -> ArgumentError:
+        return ArgumentError(f"{type(self).__name__}: {problem}")
+
+    def _loss_scaling(self) -> Arguments:
+        return {name: getattr(self, name, None) for name in ("grad_scale", "found_inf")}
+
+    def _states_of(self, parameters: list[torch.Tensor]) -> list[State]:
+        known = self.state
+        # A tensor's hash is a Python function, and state is mostly in the parameters' order.
+        if len(known) == len(parameters) and all(map(operator.is_, known, parameters)):
+            return list(known.values())
+        return [known[parameter] for parameter in parameters]
+
+    def add_param_group(self, param_group: Group) -> None:
+        self._check_group(self.defaults | param_group)
+        super().add_param_group(param_group)
+
+    @property
+    def step_was_skipped(self) -> bool:
+        """Whether a GradScaler found an inf or a NaN in the last step. It waits for the GPU."""
+        return self._last_found_inf is not None and bool(self._last_found_inf)
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Updates every parameter that has a gradient, or raises and updates none."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._update_eagerly()
+        return loss
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _update_eagerly(self) -> None:
+        with torch.no_grad():
+            self._update()
+        self._last_found_inf = getattr(self, "found_inf", None)
+
+    def _loaded_groups(self, saved: list[Group]) -> list[Group]:
+        return _checkpoint.completed_groups(type(self).__name__, saved, self.param_groups)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As torch's, but state keeps the dtype that it was saved in, or takes `state_dtype`."""
+        restored: dict[torch.Tensor, State] = {}
+
+        def take_state(_: object, checkpoint: dict[str, Any]) -> dict[str, Any]:
+            groups = self._loaded_groups(checkpoint["param_groups"])
+            rest = dict(checkpoint["state"])
+            for group, current in zip(groups, self.param_groups, strict=True):
+                self._check_group(group)
+                for key, parameter in zip(group["params"], current["params"], strict=True):
+                    if saved := rest.pop(key, None):
+                        where = f"{type(self).__name__}: the checkpoint's state for parameter {key}"
+                        restored[parameter] = self._restored(where, saved, parameter, group)
+            return checkpoint | {"param_groups": groups, "state": rest}
+
+        # The user's own hooks run before the first of these and after the second.
+        with (
+            torch.no_grad(),
+            self.register_load_state_dict_pre_hook(take_state),
+            self.register_load_state_dict_post_hook(
+                lambda _: self.state.update(restored), prepend=True
+            ),
+        ):
+            super().load_state_dict(state_dict)

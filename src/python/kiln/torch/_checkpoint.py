@@ -1,0 +1,65 @@
+"""An optimizer's checkpoint: torch's own format, with a few more keys in each group.
+
+Version 1 adds `ADDED_KEYS`. A group without them comes from another optimizer, and takes them from
+the one that loads it.
+"""
+
+from typing import Any
+
+import torch
+
+from kiln._errors import ArgumentError
+from kiln.torch._shards import is_sharded
+
+VERSION = 1
+ADDED_KEYS = ("kiln_version", "state_dtype", "stochastic_rounding", "seed")
+
+Group = dict[str, Any]
+State = dict[str, Any]
+
+
+def completed_groups(caller: str, saved: list[Group], current: list[Group]) -> list[Group]:
+    """The saved groups, with the current values of the keys that they lack."""
+    sizes = [[len(group["params"]) for group in groups] for groups in (saved, current)]
+    if sizes[0] != sizes[1]:
+        raise ArgumentError(
+            f"{caller}: the checkpoint has groups of {sizes[0]} parameters, "
+            f"but the optimizer has groups of {sizes[1]}"
+        )
+    for group in saved:
+        if group.get("kiln_version", VERSION) != VERSION:
+            raise ArgumentError(
+                f"{caller}: the checkpoint has version {group['kiln_version']}, but this Kiln "
+                f"reads version {VERSION}; upgrade kiln-jit"
+            )
+    return [ours | theirs for ours, theirs in zip(current, saved, strict=True)]
+
+
+def restored_state(
+    where: str, saved: State, parameter: torch.Tensor, moments: dict[str, torch.dtype | None]
+) -> State:
+    """A copy of one parameter's state, on its device. torch would cast it to its dtype too.
+
+    A moment whose dtype is None keeps the one that it was saved in.
+    """
+    state = dict(saved)
+    for name, dtype in moments.items():
+        if name not in saved:
+            raise ArgumentError(f"{where} has no '{name}'; another kind of optimizer saved it")
+        if saved[name].shape != parameter.shape:
+            raise ArgumentError(
+                f"{where} has an '{name}' of shape {list(saved[name].shape)}, "
+                f"but the parameter's is {list(parameter.shape)}"
+            )
+        if is_sharded(saved[name]) != is_sharded(parameter):
+            raise ArgumentError(
+                f"{where} has an '{name}' that is not sharded as the parameter is; load it with "
+                "torch.distributed.checkpoint.state_dict.set_optimizer_state_dict"
+            )
+        state[name] = torch.empty_like(parameter, dtype=dtype or saved[name].dtype)
+        state[name].copy_(saved[name])
+    if "step" in saved:
+        state["step"] = torch.tensor(
+            float(saved["step"]), dtype=torch.float32, device=parameter.device
+        )
+    return state

@@ -1,0 +1,85 @@
+"""A forward and a backward kernel as one torch operator."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from kiln._errors import ArgumentError
+from kiln.torch._functional import Functional
+
+if TYPE_CHECKING:
+    from kiln._core import Kernel
+
+_serial_numbers = itertools.count()
+
+
+def _check_pair(forward: Functional, backward: Functional) -> None:
+    readable = {*forward.inputs, *forward.outputs, *(f"grad_{name}" for name in forward.outputs)}
+    writable = {f"grad_{name}" for name in forward.inputs if name in forward.tensors}
+    for names, allowed, verb in (
+        (backward.inputs, readable, "read"),
+        (backward.outputs, writable, "write"),
+    ):
+        for name in names:
+            if name not in allowed:
+                raise ArgumentError(
+                    f"{backward.name}: the backward of {forward.name} can {verb} only "
+                    f"{', '.join(sorted(allowed))}, but has a parameter '{name}'"
+                )
+
+
+def differentiable(forward: Kernel, backward: Kernel) -> Callable[..., Any]:
+    """A function that takes `forward`'s inputs, returns its `out` tensors and has a gradient.
+
+    `backward` finds its arguments by name. It may read any parameter of `forward`, and `grad_y`
+    for an output `y`. It writes `grad_x` for each input `x` that has a gradient.
+    """
+    ahead, back = Functional(forward), Functional(backward)
+    _check_pair(ahead, back)
+    name = f"kiln::{ahead.name}_{next(_serial_numbers)}"
+    operator, back_operator = ahead.register(name), back.register(f"{name}_backward")
+
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
+        values = dict(zip(ahead.inputs + ahead.outputs, [*inputs, *output], strict=True))
+        kept = {name: values[name] for name in back.inputs if name in values}
+        ctx.names = [name for name, value in kept.items() if isinstance(value, torch.Tensor)]
+        ctx.save_for_backward(*(kept.pop(name) for name in ctx.names))
+        ctx.scalars = kept
+        # An output that the loss does not use then has None, and `backward` need not read it.
+        ctx.set_materialize_grads(False)
+        ctx.outputs = [{"size": y.shape, "dtype": y.dtype, "device": y.device} for y in output]
+
+    def gradients(ctx: Any, grads: list[torch.Tensor | None]) -> tuple[torch.Tensor | None, ...]:
+        for name, is_needed in zip(ahead.inputs, ctx.needs_input_grad, strict=False):
+            if is_needed and f"grad_{name}" not in back.outputs:
+                raise ArgumentError(
+                    f"{ahead.name}: argument '{name}' requires a gradient, but {back.name} "
+                    f"writes no 'grad_{name}'"
+                )
+        values = ctx.scalars | dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+        for name, grad, like in zip(ahead.outputs, grads, ctx.outputs, strict=True):
+            if f"grad_{name}" in back.inputs:
+                values[f"grad_{name}"] = torch.zeros(**like) if grad is None else grad
+            elif grad is not None:
+                raise ArgumentError(
+                    f"{ahead.name}: output '{name}' has a gradient, but {back.name} reads no "
+                    f"'grad_{name}'; detach that output"
+                )
+        results = dict(zip(back.outputs, back_operator(*back.ordered((), values)), strict=True))
+        return tuple(
+            results[f"grad_{name}"] if is_needed else None
+            for name, is_needed in zip(ahead.inputs, ctx.needs_input_grad, strict=False)
+        )
+
+    operator.register_autograd(gradients, setup_context=setup_context)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        results = operator(*ahead.ordered(args, kwargs))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    call.__name__ = ahead.name
+    return call

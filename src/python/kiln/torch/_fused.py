@@ -1,0 +1,106 @@
+"""What the drop-ins share: a step is one list call of one kernel for each group and device."""
+
+import abc
+import contextlib
+from typing import ClassVar
+
+import torch
+
+import kiln
+from kiln.torch import _checkpoint, _shards
+from kiln.torch._base import Arguments, BaseOptimizer, scalar_on
+from kiln.torch._checkpoint import Group, State
+
+
+def _by_device(parameters: list[torch.Tensor]) -> dict[torch.device, Arguments]:
+    """The parameters that have a gradient, with it and with their places in the list."""
+    gradients = [parameter.grad for parameter in parameters]
+    devices = [parameter.device for parameter in parameters]
+    places = [place for place, gradient in enumerate(gradients) if gradient is not None]
+    if places and len(places) == len(parameters) == devices.count(devices[0]):
+        return {devices[0]: {"p": parameters, "g": gradients, "places": places}}
+    members: dict[torch.device, list[int]] = {}
+    for place in places:
+        members.setdefault(devices[place], []).append(place)
+    return {
+        device: {"p": [parameters[i] for i in own], "g": [gradients[i] for i in own], "places": own}
+        for device, own in members.items()
+    }
+
+
+class FusedOptimizer(BaseOptimizer):
+    _kernel_name: ClassVar[str]
+
+    @abc.abstractmethod
+    def _moments(self, group: Group) -> dict[str, str]:
+        """For each of the kernel's state parameters, its key in a parameter's state."""
+
+    @abc.abstractmethod
+    def _counts_steps(self, group: Group) -> bool: ...
+
+    @abc.abstractmethod
+    def _scalars(self, group: Group) -> Arguments:
+        """The kernel's hyper-parameters, but for the betas."""
+
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        if not hasattr(group["betas"], "__len__") or len(group["betas"]) != 2:
+            raise self._refusal(f"argument 'betas' must be a pair, but got {group['betas']!r}")
+
+    def _update(self) -> None:
+        kernel = kiln.kernel(self._kernel_name)
+        calls: list[Arguments] = []
+        first_id = 0
+        for group in self.param_groups:
+            calls += self._calls(group, first_id)
+            first_id += len(group["params"])
+        # The first call checks itself before it writes.
+        for arguments in calls[1:]:
+            kernel._prepare(**arguments)
+        for arguments in calls:
+            kernel(**arguments)
+
+    def _calls(self, group: Group, first_id: int) -> list[Arguments]:
+        beta1, beta2 = group["betas"]
+        scalars = {"beta1": beta1, "beta2": beta2} | self._scalars(group) | self._loss_scaling()
+        calls = []
+        for device, tensors in _by_device(group["params"]).items():
+            places, parameters = tensors.pop("places"), tensors["p"]
+            call = {name: scalar_on(device, value) for name, value in scalars.items()}
+            call |= tensors | self._state_lists(group, parameters, self._states_of(parameters))
+            if group["stochastic_rounding"]:
+                call |= {"seed": group["seed"], "tensor_id": [first_id + i for i in places]}
+            if _shards.any_sharded(parameters):
+                call = _shards.localized(call)
+                if group["stochastic_rounding"]:
+                    call["offset"] = _shards.offsets(parameters)
+            calls.append(call)
+        return calls
+
+    def _state_lists(
+        self, group: Group, parameters: list[torch.Tensor], states: list[State]
+    ) -> Arguments:
+        keys = self._moments(group) | ({"counter": "step"} if self._counts_steps(group) else {})
+
+        def lists() -> Arguments:
+            return {name: [state[key] for state in states] for name, key in keys.items()}
+
+        # Only a parameter's first step finds a key missing.
+        with contextlib.suppress(KeyError):
+            return lists()
+        for parameter, state in zip(parameters, states, strict=True):
+            if any(key not in state for key in keys.values()):
+                self._check_first_step(parameter)
+                self._start_state(group, parameter, state)
+        return lists()
+
+    def _start_state(self, group: Group, parameter: torch.Tensor, state: State) -> None:
+        for key in self._moments(group).values():
+            if key not in state:
+                state[key] = torch.zeros_like(parameter, dtype=group["state_dtype"])
+        if self._counts_steps(group) and "step" not in state:
+            state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
+
+    def _restored(self, where: str, saved: State, parameter: torch.Tensor, group: Group) -> State:
+        dtypes = dict.fromkeys(self._moments(group).values(), group["state_dtype"])
+        return _checkpoint.restored_state(where, saved, parameter, dtypes)
