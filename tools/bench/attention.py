@@ -1,0 +1,158 @@
+"""Times Kiln's tiled kernels beside their peers, on a GPU, after checking their results.
+
+usage: python tools/bench/attention.py [dense] [portable] [alibi] [decode] [matmul] [cpu]
+"""
+
+import math
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from timing import Shape, check, cpu_seconds, race, randn, report, settled_seconds, summarize
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
+
+import kiln
+
+DENSE = [(4, 16, 4096, 128), (1, 16, 16384, 128), (4, 32, 4096, 64), (16, 12, 1024, 64)]
+ALIBI = (4, 32, 2048, 80)
+PEERS = {SDPBackend.CUDNN_ATTENTION: "cuDNN", SDPBackend.FLASH_ATTENTION: "FlashAttention-2"}
+
+
+def against_sdpa(
+    name: str, q: torch.Tensor, kv_shape: Shape, causal: bool, backend: SDPBackend
+) -> float:
+    attention = kiln.kernel("attention")
+    k, v, o = randn(kv_shape), randn(kv_shape), torch.full_like(q, math.nan)
+
+    def ours() -> None:
+        attention(q, k, v, o, causal=causal)
+
+    def peer() -> torch.Tensor:
+        grouped = q.shape[1] != k.shape[1]
+        return scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped)
+
+    with sdpa_kernel(backend):
+        ours()
+        check(o, peer())
+        flop = 4 * q.numel() * kv_shape[2] / (1 + causal)
+        return report(name, PEERS[backend], race(ours, peer), flop)
+
+
+def dense(backend: SDPBackend = SDPBackend.CUDNN_ATTENTION) -> None:
+    ratios = [
+        against_sdpa(
+            f"forward {list(shape)}{' causal' * causal}", randn(shape), shape, causal, backend
+        )
+        for shape in DENSE
+        for causal in (False, True)
+    ]
+    summarize(f"forward against {PEERS[backend]}", ratios)
+
+
+def portable() -> None:
+    if os.environ.get("KILN_LOWER_AS"):
+        dense(SDPBackend.FLASH_ATTENTION)
+    else:
+        in_new_process("portable", KILN_LOWER_AS="sm_80")
+
+
+def decode() -> None:
+    for batch, keys in ((16, 8192), (1, 32768)):
+        q, name = randn((batch, 32, 1, 128)), f"decode, batch {batch}, {keys} keys"
+        against_sdpa(name, q, (batch, 8, keys, 128), False, SDPBackend.CUDNN_ATTENTION)
+
+
+def alibi_runs() -> Iterator[tuple[str, Callable[[], torch.Tensor]]]:
+    _, heads, length, _ = ALIBI
+    q, k, v = randn(ALIBI), randn(ALIBI), randn(ALIBI)
+    o = torch.empty_like(q)
+    slopes = torch.exp2(-8 * torch.arange(1, heads + 1, device="cuda") / heads)
+    bias = slopes.view(1, heads, 1, 1) * torch.arange(1 - length, 1, device="cuda")
+    mask = create_block_mask(lambda _b, _h, i, j: i >= j, None, None, length, length)
+    compiled: Any = torch.compile(flex_attention)
+
+    def add_slope(score: torch.Tensor, _b: Any, h: Any, i: Any, j: Any) -> torch.Tensor:
+        return torch.addcmul(score, slopes[h], j - i)
+
+    def with_kiln(**options: torch.Tensor) -> Callable[[], torch.Tensor]:
+        attention = kiln.kernel("attention")
+
+        def run() -> torch.Tensor:
+            attention(q, k, v, o, causal=True, **options)
+            return o
+
+        return run
+
+    yield "slopes", with_kiln(slopes=slopes[None])
+    yield "FlexAttention", lambda: compiled(q, k, v, score_mod=add_slope, block_mask=mask)
+    yield "a [1,H,1,S] bias", with_kiln(bias=bias)
+
+
+def alibi() -> None:
+    """In a process whose caches are empty, so that the first calls are timed too."""
+    if "TORCHINDUCTOR_CACHE_DIR" not in os.environ:
+        with tempfile.TemporaryDirectory() as empty:
+            caches = ("KILN_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+            in_new_process("alibi", **{name: f"{empty}/{name}" for name in caches})
+        return
+    runs = dict(alibi_runs())
+    first = {name: cpu_seconds(lambda run=run: run().cpu()) for name, run in runs.items()}  # type: ignore[misc]
+    peer = runs.pop("FlexAttention")
+    for name, run in runs.items():
+        check(run(), peer())
+        report(f"ALiBi as {name}", "Flex", race(run, peer), 2 * math.prod(ALIBI) * ALIBI[2])
+    ours, theirs = first["slopes"], first["FlexAttention"]
+    print(f"first call: {ours:.2f} s, FlexAttention {theirs:.2f} s, {ours / theirs:.2f} of it")
+
+
+def matmul(size: int = 4096) -> None:
+    kernel = kiln.kernel("matmul")
+    a, b, c = (randn((size, size)) for _ in range(3))
+    kernel(a, b, c)
+    check(c, a @ b)
+    times = race(lambda: kernel(a, b, c), lambda: torch.mm(a, b, out=c))
+    report(f"matmul {size}^3", "cuBLAS", times, 2 * size**3)
+
+
+def on_cpu(dtype: torch.dtype) -> None:
+    attention = kiln.kernel("attention")
+    q, k, v, o = (torch.randn(1, 12, 1024, 64, dtype=dtype) for _ in range(4))
+
+    def ours() -> None:
+        attention(q, k, v, o, causal=True)
+
+    def peer() -> torch.Tensor:
+        return scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    ours()
+    check(o, peer())
+    name = f"CPU causal {dtype}, {torch.get_num_threads()} threads"
+    report(name, "SDPA", race(ours, peer, settled_seconds, rounds=3), 2 * q.numel() * 1024)
+
+
+def cpu() -> None:
+    on_cpu(torch.float32)
+    on_cpu(torch.bfloat16)
+
+
+def in_new_process(part: str, **settings: str) -> None:
+    subprocess.run([sys.executable, __file__, part], env=os.environ | settings, check=True)
+
+
+PARTS: dict[str, Callable[[], None]] = {
+    part.__name__: part for part in (dense, portable, alibi, decode, matmul, cpu)
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(PARTS):
+        raise SystemExit(f"unknown part {unknown.pop()!r}\n{__doc__}")
+    if torch.cuda.is_available():
+        print(torch.cuda.get_device_name(), flush=True)
+    for chosen in sys.argv[1:] or PARTS:
+        PARTS[chosen]()

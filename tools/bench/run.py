@@ -1,0 +1,98 @@
+"""Runs every benchmark beside its peers on a GPU, and writes a table and a chart of them.
+
+usage: python tools/bench/run.py BUILD_FOLDER OUTPUT_FOLDER
+
+BUILD_FOLDER is a build with Python, such as build/release. The peers are those of
+tools/requirements/test.txt, with JAX for CUDA; the chart needs matplotlib.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from results import VARIABLE, Result
+
+HERE = Path(__file__).parent
+SCRIPTS = [
+    "cpu_adamw.py",
+    "attention.py",
+    "attention_training.py",
+    "attention_sweep.py",
+    "python_peers.py",
+    "optimizer_rules.py",
+    "train_gpt2.py",
+]
+
+
+def commands(build: Path) -> list[list[str]]:
+    return [
+        [str(build / "bin/kiln-bench")],
+        *([sys.executable, str(HERE / script)] for script in SCRIPTS),
+    ]
+
+
+def table(results: list[Result]) -> str:
+    rows = [
+        f"| {r.name} | {r.seconds * 1e6:.1f} | {r.peer} | {r.peer_seconds * 1e6:.1f} "
+        f"| {r.speed:.2f}x |"
+        for r in results
+    ]
+    heading = ["| Case | Kiln, µs | Peer | Peer, µs | Speed |", "|---|---|---|---|---|"]
+    return "\n".join([*heading, *rows, ""])
+
+
+def draw(results: list[Result], path: Path) -> None:
+    """A bar for each case, to the right of 1 where Kiln is faster."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 0.9 + 0.22 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    speeds = [result.speed for result in results]
+    bars = axes.barh(
+        range(len(results)),
+        [speed - 1 for speed in speeds],
+        left=1,
+        color=["#2a7ab0" if speed >= 1 else "#c8553d" for speed in speeds],
+    )
+    axes.bar_label(bars, [f"{speed:.2f}x" for speed in speeds], padding=3, fontsize=8)
+    axes.set_yticks(range(len(results)), [f"{r.name} / {r.peer}" for r in results], fontsize=8)
+    axes.set_ylim(len(results) - 0.5, -0.5)
+    axes.set_xscale("log", base=2)
+    axes.set_xlim(min(*speeds, 1) / 1.4, max(*speeds, 1) * 1.4)
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xlabel("Kiln's speed over its peer's")
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "kiln"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+def write_report(output: Path) -> None:
+    lines = (output / "results.jsonl").read_text().splitlines()
+    results = [Result(**json.loads(line)) for line in lines]
+    (output / "results.md").write_text(table(results), encoding="utf-8")
+    if results:
+        draw(results, output / "results.svg")
+
+
+def main(build: Path, output: Path) -> int:
+    output.mkdir(parents=True, exist_ok=True)
+    (output / "results.jsonl").write_text("")
+    settings = {VARIABLE: str(output / "results.jsonl"), "PYTHONPATH": str(build / "python")}
+    failed = [
+        command
+        for command in commands(build)
+        if subprocess.run(command, env=os.environ | settings, check=False).returncode != 0
+    ]
+    write_report(output)
+    for command in failed:
+        print("failed:", *command, file=sys.stderr)
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 3:
+        raise SystemExit(__doc__)
+    sys.exit(main(*(Path(word).resolve() for word in sys.argv[1:])))

@@ -1,0 +1,103 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "codegen/target.hpp"
+#include "src/runtime/inspect.hpp"
+#include "tools/cli/commands/precompile.hpp"
+#include "tools/cli/errors.hpp"
+#include "tools/cli/json.hpp"
+#include "tools/cli/placed_call.hpp"
+#include "tools/cli/report.hpp"
+
+namespace kiln::cli {
+namespace {
+
+using codegen::Target;
+
+PlacedCall place_for(const Call& call, Target target) {
+  return PlacedCall::without_data(
+      call, target.kind == Target::Kind::cuda ? Device::cuda() : Device::cpu());
+}
+
+std::vector<runtime::StageDump> select_stages(const Call& call, Target target,
+                                              const std::string& wanted) {
+  auto stages =
+      runtime::dump_stages(call.kernel, place_for(call, target).arguments(), target.name());
+  if (wanted == "all") return stages;
+  std::vector<std::string> names;
+  for (const runtime::StageDump& stage : stages) {
+    if (stage.name == wanted) return {stage};
+    names.push_back(stage.name);
+  }
+  throw UsageError(fmt::format("--emit must be {} or all, but got {}{}", fmt::join(names, ", "),
+                               quote(wanted), detail::suggestion(wanted, names)));
+}
+
+void emit(const Call& call, const std::vector<Target>& targets, const std::string& wanted,
+          bool json) {
+  Json stages = Json::array();
+  for (const Target target : targets) {
+    for (const runtime::StageDump& stage : select_stages(call, target, wanted)) {
+      stages.push_back({{"target", target.name()}, {"name", stage.name}, {"text", stage.text}});
+      if (json) continue;
+      if (wanted == "all" || targets.size() > 1) {
+        fmt::print("==== {}, {} ====\n", stage.name, target.name());
+      }
+      fmt::print("{}", printable_lines(stage.text));
+    }
+  }
+  if (json) print_json({{"stages", stages}});
+}
+
+void store(const Call& call, const std::vector<Target>& targets, bool json) {
+  Json entries = Json::array();
+  std::vector<Row> rows;
+  for (const Target target : targets) {
+    for (const runtime::Precompiled& entry :
+         runtime::precompile(call.kernel, place_for(call, target).arguments(), target.name())) {
+      entries.push_back({{"id", entry.id}, {"target", entry.target}, {"cached", entry.was_cached}});
+      rows.push_back({entry.id, entry.target, entry.was_cached ? "already cached" : "compiled"});
+    }
+  }
+  json ? print_json({{"entries", entries}}) : print_table(rows);
+}
+
+}  // namespace
+
+std::vector<Target> parse_targets(const std::vector<std::string>& names, const Options& options) {
+  if (names.empty()) return {Processor(options, "").target()};
+  std::vector<Target> targets;
+  for (const std::string& name : names) {
+    const Target target = Target::parse(name);
+    if (std::ranges::find(targets, target) == targets.end()) targets.push_back(target);
+  }
+  return targets;
+}
+
+int compile_call(const CallRequest& call_request, const CompileRequest& request, bool json) {
+  const Options options = options_without_bundles();
+  const bool has_lines = !request.manifests.empty() || !request.requests.empty();
+  if (call_request.kernel.empty()) {
+    if (!has_lines) throw UsageError("kernel is required, or else --manifest; see --help");
+    precompile(options, request, "", json);
+    return 0;
+  }
+  const Call call = describe_call(Runtime(options), call_request);
+  const std::vector<Target> targets = parse_targets(request.targets, options);
+  if (has_lines || !request.output.empty()) {
+    std::string lines;
+    for (const Target target : targets) {
+      lines +=
+          runtime::manifest_lines(call.kernel, place_for(call, target).arguments(), target.name());
+    }
+    precompile(options, request, lines, json);
+  } else if (request.stage.empty()) {
+    store(call, targets, json);
+  } else {
+    emit(call, targets, request.stage, json);
+  }
+  return 0;
+}
+
+}  // namespace kiln::cli
