@@ -1,0 +1,80 @@
+#include "cache/append.hpp"
+
+#include <algorithm>
+#include <cerrno>
+
+#include "tests/cache/faults.hpp"
+#include "tests/cache/fixture.hpp"
+
+namespace kiln::test::append_test {
+namespace {
+
+namespace fs = std::filesystem;
+using namespace std::chrono_literals;
+
+struct Text {
+  void append(const std::vector<std::string>& lines,
+              std::chrono::milliseconds patience = 1h) const {
+    cache::append_new_lines(path, "heading", lines, patience);
+  }
+
+  TemporaryFolder folder;
+  fs::path path = folder.path() / "list";
+};
+
+TEST_CASE_METHOD(Text, "lines of many processes stay whole where appends are not atomic") {
+  // Every write is also cut in half, and fcntl has no locks.
+  const NoAtomicAppend nfs;
+  const Fault no_locks(Call::fcntl, ENOLCK);
+  const auto line_of = [](int number) { return std::string(100, 'x') + std::to_string(number); };
+  std::vector<pid_t> writers;
+  for (int writer = 0; writer < 16; ++writer) {
+    writers.push_back(spawn([&] {
+      for (int i = 0; i < 5; ++i) append({line_of(i), line_of(5 + writer * 5 + i)});
+      return true;
+    }));
+  }
+  CHECK(std::count_if(writers.begin(), writers.end(), succeeds) == 16);
+
+  std::multiset<std::string> expected{"heading"}, found;
+  for (int number = 0; number < 85; ++number) expected.insert(line_of(number));
+  std::ifstream file(path);
+  for (std::string line; std::getline(file, line);) found.insert(line);
+  CHECK(found == expected);
+  CHECK(std::distance(fs::directory_iterator(folder.path()), {}) == 1);
+}
+
+TEST_CASE_METHOD(Text, "a dead writer's lock and half line cost only a wait") {
+  append({"one"});
+  CHECK_FALSE(succeeds(spawn([&] {
+    const Fault death(Call::pwrite, Fault::kills, 1);
+    append({"three"});
+    return true;
+  })));
+  REQUIRE(fs::exists(path.string() + ".kiln-lock"));
+  append({"one", "three"}, 20ms);
+  CHECK(content_of(path) == "heading\none\nthr\nthree\n");
+}
+
+TEST_CASE_METHOD(Text, "what is in the lock's place is not removed") {
+  const fs::path mine = folder.write("list.kiln-lock", "mine");
+  append({"one"}, 20ms);
+  CHECK(content_of(path) == "heading\none\n");
+  CHECK(content_of(mine) == "mine");
+}
+
+TEST_CASE_METHOD(Text, "a line is known whatever ends it, and only if it is whole") {
+  overwrite(path, "one\r\nand two\n");
+  append({"one", "two"});
+  CHECK(content_of(path) == "one\r\nand two\ntwo\n");
+}
+
+TEST_CASE_METHOD(Text, "a file that is not text is left alone") {
+  const std::string binary("a\0b", 3);
+  overwrite(path, binary);
+  CHECK_THAT(message_of<Error>([&] { append({"one"}); }), contains("it is not a text file"));
+  CHECK(content_of(path) == binary);
+}
+
+}  // namespace
+}  // namespace kiln::test::append_test

@@ -1,0 +1,59 @@
+"""The benchmark program runs to the end and cleans up. How fast things are is not tested."""
+
+import re
+from pathlib import Path
+
+import pytest
+from support.program import Program
+
+
+@pytest.fixture
+def bench(kiln):
+    return Program(kiln.folder, kiln.binary.with_name("kiln-bench"))
+
+
+@pytest.mark.usefixtures("needs_nvrtc")
+def test_compile_costs_are_measured_with_no_gpu(bench):
+    table = bench.text("new-key disk-hit warm-call", env={"KILN_LIBCUDA": "/nowhere/libcuda.so.1"})
+    assert re.search(r"new key, a list, sm_90a .* NVRTC alone .* \d+\.\d\dx\n", table)
+    assert re.search(r"disk hit, new process .* compiling .* 1/\d+\n", table)
+    assert re.search(r"warm-call +skipped: it needs a GPU\n", table)
+    assert list(bench.folder.iterdir()) == []
+
+
+def test_recorded_figures_become_a_table_and_a_chart(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "tools/bench")
+    import results
+    import run
+
+    monkeypatch.setenv(results.VARIABLE, str(tmp_path / "results.jsonl"))
+    results.record("forward", "cuDNN", 4e-4, 5e-4)
+    results.record("decode", "cuDNN", 2e-4, 1e-4)
+    run.write_report(tmp_path)
+    assert (tmp_path / "results.md").read_text().splitlines()[2:] == [
+        "| forward | 400.0 | cuDNN | 500.0 | 1.25x |",
+        "| decode | 200.0 | cuDNN | 100.0 | 0.50x |",
+    ]
+    chart = (tmp_path / "results.svg").read_text()
+    assert all(label in chart for label in ("decode / cuDNN", "1.25x", "0.50x"))
+
+
+def test_a_wrong_step_fails_the_check(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "tools/bench")
+    import racing
+
+    monkeypatch.setattr(racing, "GPT2_SHAPES", {(64, 48): 2})
+
+    def stepped(lr):
+        weights = racing.gpt2_parameters(torch.bfloat16, "cpu")
+        torch.optim.SGD(weights, lr).step()
+        return weights
+
+    racing.check_weights(stepped(1e-4), stepped(1e-4))
+    with pytest.raises(ArithmeticError, match="wrong result"):
+        racing.check_weights(stepped(1.1e-4), stepped(1e-4))
+
+
+def test_an_unknown_benchmark_is_a_wrong_call(bench):
+    assert "usage: kiln-bench" in bench.refusal("everything", code=2)

@@ -1,0 +1,46 @@
+"""What programs and stored files of earlier releases rely on. The files here only ever grow."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+LIBRARY = HERE.parents[1] / "src/kernels"
+RELEASED = (HERE / "signatures.txt").read_text().splitlines()
+
+
+def importable():
+    """The heading of each function, and the name of each constant, that another file can import."""
+    for module in sorted(LIBRARY.glob("*.kiln")):
+        for found in re.findall(r"^fn [a-z][^{]*|^const [A-Z]\w*", module.read_text(), re.M):
+            yield f"{module.stem}: {' '.join(found.split())}"
+
+
+def takes_the_calls_of(kernel, signature):
+    """Whether it has that signature, but for optional parameters at the end."""
+    rest = kernel["signature"]
+    for parameter in reversed(kernel["parameters"]):
+        if rest == signature or not parameter["optional"]:
+            break
+        rest = rest.removesuffix(f", {parameter['declaration']})") + ")"
+    return rest == signature
+
+
+def test_modules_offer_what_they_have_on_record():
+    assert set(importable()) == {line for line in RELEASED if re.match(r"\w+: ", line)}
+
+
+def test_kernels_take_every_call_on_record(kiln):
+    kernels = kiln.report("kernels")["kernels"]
+    recorded = [line for line in RELEASED if not re.match(r"\w+: ", line)]
+    assert {kernel["signature"] for kernel in kernels} <= set(recorded)
+    for signature in recorded:
+        assert any(takes_the_calls_of(kernel, signature) for kernel in kernels), signature
+
+
+@pytest.mark.parametrize("manifest", sorted(HERE.glob("*.manifest")), ids=lambda path: path.stem)
+def test_a_recording_with_composed_rules_and_an_edited_attention_builds(kiln, manifest):
+    kiln.text(["compile", "--manifest", manifest, "--target", "cpu", "--exact", "-o", "app"])
+    requests = re.findall(r"^\+ @\w+:\w+ ", manifest.read_text(), re.M)
+    assert len(kiln.entries("app")) == len(requests) > 0

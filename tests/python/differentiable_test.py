@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+import torch
+from helpers import refused
+
+import kiln
+from kiln.torch import differentiable
+
+PAIR = """
+kernel gate<T: float>(x: T[*n], w: T[*n], y: out T[*n], gain: f64 = 1) {
+  each i in n { y[i] = T(gain) * x[i] * x[i] * w[i] }
+}
+kernel gate_backward<T: float>(
+    x: T[*n], w: T[*n], grad_y: T[*n], grad_x: out T[*n], gain: f64 = 1) {
+  each i in n { grad_x[i] = T(2 * gain) * x[i] * w[i] * grad_y[i] }
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def gate():
+    return differentiable(kiln.parse(PAIR, "gate"), kiln.parse(PAIR, "gate_backward"))
+
+
+def test_a_pair_has_the_gradient_of_finite_differences(gate, device):
+    x, w = torch.randn(2, 3, 4, dtype=torch.float64, device=device)
+    torch.testing.assert_close(gate(x, w), x * x * w)
+    assert torch.autograd.gradcheck(lambda x: gate(x, w, gain=np.float32(3)), x.requires_grad_())
+    assert torch.autograd.gradcheck(lambda x: gate(x, w), x)
+
+
+def test_backward_gets_the_default_that_forward_used():
+    forward = kiln.parse(PAIR.replace("gain: f64 = 1", "gain: f64 = 3"), "gate")
+    x, w = torch.ones(1, dtype=torch.float64, requires_grad=True), torch.ones(1).double()
+    differentiable(forward, kiln.parse(PAIR, "gate_backward"))(x, w).backward()
+    assert x.grad.item() == 6
+
+
+def test_a_pair_traces_with_no_graph_break(gate, device):
+    compiled = torch.compile(lambda x, w: gate(x, w, 3.0), backend="aot_eager", fullgraph=True)
+    for size in (5, 7):
+        x, w = torch.randn(2, size, dtype=torch.float64, device=device)
+        (gradient,) = torch.autograd.grad(compiled(x.requires_grad_(), w), x, torch.ones_like(w))
+        torch.testing.assert_close(gradient, 6 * x * w)
+
+
+def test_a_gradient_that_backward_lacks_is_an_error(gate):
+    y = gate(torch.ones(2), torch.ones(2, requires_grad=True))
+    with refused("argument 'w' requires a gradient, but gate_backward writes no 'grad_w'"):
+        y.sum().backward()
+
+
+def test_wrong_calls_and_wrong_pairs_are_named(gate):
+    x = torch.ones(2)
+    with refused("gate: argument 'w' is missing"):
+        gate(x)
+    with refused("gate: argument 'gain' must be a real scalar, but got the str 'x'"):
+        gate(x, x, "x")
+    with refused("gate: argument 'w' must have the shape of 'x'"):
+        gate(x, torch.ones(3))
+    with refused("can write only grad_w, grad_x, but has a parameter 'y'"):
+        differentiable(kiln.parse(PAIR, "gate"), kiln.parse(PAIR, "gate"))
+    with refused("lion: 'p' is `inout`"):
+        differentiable(kiln.kernel("lion"), kiln.parse(PAIR, "gate"))
+
+
+def test_backward_needs_only_the_gradients_of_the_outputs_in_use():
+    text = """
+    kernel powers(x: f32[n], square: out f32[n], cube: out f32[n], slope: out f32[n],
+                  const is_short: bool = n <= 8) {
+      each i in n { square[i], cube[i], slope[i] = x[i] * x[i], x[i] * x[i] * x[i], 2 * x[i] }
+    }
+    kernel back(square: f32[n], slope: f32[n], grad_square: f32[n], grad_cube: f32[n],
+                grad_x: out f32[n]) {
+      each i in n { grad_x[i] = slope[i] * grad_square[i] + 3 * square[i] * grad_cube[i] }
+    }"""
+    powers = differentiable(kiln.parse(text, "powers"), kiln.parse(text, "back"))
+    x = torch.tensor([1.0, 5.0], requires_grad=True)
+
+    def total_square(x):
+        return powers(x)[0].sum()
+
+    for loss in (total_square, torch.compile(total_square, backend="aot_eager", fullgraph=True)):
+        assert torch.autograd.grad(loss(x), x)[0].tolist() == [2, 10]
+    with refused("powers: output 'slope' has a gradient, but back reads no 'grad_slope'"):
+        powers(x)[2].sum().backward()

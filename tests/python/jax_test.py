@@ -1,0 +1,312 @@
+"""kiln.optim's rules beside the real optax, through kiln.jax and kiln.torch."""
+
+import functools
+import os
+import random
+import re
+import types
+
+import numpy as np
+import pytest
+import torch
+from helpers import refused
+
+import kiln.torch
+from kiln import optim
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+jax = pytest.importorskip("jax")
+optax = pytest.importorskip("optax")
+jax.config.update("jax_num_cpu_devices", 2)
+
+import jax.numpy as jnp  # noqa: E402
+from jax.sharding import AxisType, NamedSharding, PartitionSpec  # noqa: E402
+
+from kiln.jax import transform  # noqa: E402
+
+SHAPES = [(34, 66), (7,), ()]
+PEER = types.SimpleNamespace(**vars(optax), schedule_free=optax.contrib.schedule_free)
+SEEDS = range(int(os.environ.get("KILN_NESTING_SEEDS", "10")))
+
+
+def arrays(seed, dtype=np.float32):
+    numbers = np.random.default_rng(seed)
+    return [np.asarray(numbers.normal(size=shape)).astype(dtype) for shape in SHAPES]
+
+
+def stepper(tx, **options):
+    def step(params, state, gradients):
+        updates, state = tx.update(gradients, state, params)
+        return optax.apply_updates(params, updates), state
+
+    return jax.jit(step, **options)
+
+
+def train(tx, params, gradients):
+    state, step = tx.init(params), stepper(tx)
+    for gradient in gradients:
+        params, state = step(params, state, gradient)
+    return params, state
+
+
+def assert_close(actual, expected, tolerance=2e-5):
+    for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        ours, theirs = np.asarray(ours, np.float32), np.asarray(theirs, np.float32)
+        np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+class Nesting:
+    """The same random rule from either library."""
+
+    def __init__(self, library, seed):
+        self.library, self.random, self.may_average = library, random.Random(seed), True
+
+    def rate(self):
+        return self.random.choice(
+            [
+                0.05,
+                self.library.linear_schedule(0.1, 0.02, 4, 1),
+                self.library.warmup_constant_schedule(0.0, 0.1, 3),
+                self.library.cosine_decay_schedule(0.1, 5, 0.1, 2.0),
+                self.library.warmup_cosine_decay_schedule(0.01, 0.1, 2, 6, 0.02),
+                lambda count: 0.1 / (1 + count),
+            ]
+        )
+
+    def leaf(self):
+        pick, library = self.random.choice, self.library
+        decay = {
+            "weight_decay": pick([0.1, library.linear_schedule(0.5, 0.0, 5)]),
+            "mask": pick([None, [True, False, True], lambda ps: [p.ndim > 1 for p in ps]]),
+        }
+        adam = {"b1": pick([0.0, 0.8]), "b2": 0.95, "eps_root": pick([0.0, 0.01])}
+        nesterov = pick([False, True])
+        return pick(
+            [
+                lambda: library.sgd(self.rate(), pick([None, 0.9]), nesterov),
+                lambda: library.adam(self.rate(), **adam, nesterov=nesterov),
+                lambda: library.adamw(self.rate(), **adam, **decay, nesterov=nesterov),
+                lambda: library.lion(self.rate(), **decay),
+            ]
+        )()
+
+    def clip(self):
+        return self.library.clip_by_global_norm(self.random.choice([0.3, 30.0, 1000.0]))
+
+    def accumulate(self, inner):
+        k = self.random.choice([2, 3, lambda step: 1 + step % 2])
+        tx = self.library.MultiSteps(inner, k, self.random.random() < 0.7)
+        return tx.gradient_transformation() if self.library is PEER else tx
+
+    def rule(self, depth):
+        library = self.library
+        kind = self.random.choice(["before", "after", "both", "average", "accumulate", "check"])
+        if depth == 0:
+            return self.leaf()
+        if kind == "average" and self.may_average:
+            self.may_average = False
+            return library.schedule_free(self.rule(depth - 1), self.rate(), 0.8, 1.5)
+        inner = self.rule(depth - 1)
+        if kind == "accumulate":
+            return self.accumulate(inner)
+        if kind == "check":
+            return library.apply_if_finite(inner, 2)
+        if kind == "after":
+            return library.chain(inner, self.clip(), library.sgd(0.5, 0.5))
+        return library.chain(self.leaf() if kind == "both" else self.clip(), inner)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_nesting_follows_optax(seed):
+    gradients = [arrays(100 + step) for step in range(12)]
+    ours, theirs = (Nesting(library, seed).rule(depth=3) for library in (optim, PEER))
+    if seed % 2:
+        ours, theirs = optim.apply_if_finite(ours, 2), optax.apply_if_finite(theirs, 2)
+        gradients[3][1][2], gradients[4][0][5, 5] = np.nan, np.inf
+    expected, _ = train(theirs, arrays(0), gradients)
+    assert np.abs(expected[0] - arrays(0)[0]).max() > 1e-3
+    actual, _ = train(transform(ours), arrays(0), gradients)
+    assert_close(actual, expected)
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    params = [torch.tensor(p, device=device, requires_grad=True) for p in arrays(0)]
+    optimizer = kiln.torch.Optimizer(params, ours)
+    for gradient in gradients:
+        for p, g in zip(params, gradient, strict=True):
+            p.grad = torch.tensor(g, device=device)
+        optimizer.step()
+    assert_close([p.detach().cpu().numpy() for p in params], expected)
+
+
+def test_a_check_gives_up_as_optax_does():
+    gradients = [[np.float32([1, np.nan])]] * 3
+    for calls, expected in ((2, [0, 0]), (3, [-1, np.nan])):
+        for tx in (
+            transform(optim.apply_if_finite(optim.sgd(1), 2)),
+            optax.apply_if_finite(optax.sgd(1), 2),
+        ):
+            (p,), _ = train(tx, [jnp.zeros(2)], gradients[:calls])
+            np.testing.assert_array_equal(p, expected)
+
+
+def averaged(rate, state_dtype=None):
+    return optim.schedule_free(optim.adamw(rate, b1=0), rate, state_dtype=state_dtype)
+
+
+@pytest.mark.parametrize("state_dtype", [jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize("wrappers", ["accumulate", "both", "both from optax"])
+def test_accumulated_schedule_free_trains_bf16_and_keeps_its_dtypes(wrappers, state_dtype):
+    rule = averaged(optax.warmup_constant_schedule(0, 0.1, 3), state_dtype)
+    tx = {
+        "accumulate": transform(optim.MultiSteps(rule, 2)),
+        "both": transform(optim.apply_if_finite(optim.MultiSteps(rule, 2), 3)),
+        "both from optax": optax.apply_if_finite(optax.MultiSteps(transform(rule), 2), 3),
+    }[wrappers]
+    params = [jnp.asarray(p) / 4 for p in arrays(0, jnp.bfloat16)]
+    state, step = tx.init(params), stepper(tx)
+    dtypes = jax.tree.map(lambda x: x.dtype, (params, state))
+    for call in range(200):
+        is_bad = call == 51 and wrappers != "accumulate"
+        params, state = step(params, state, [p * np.nan for p in params] if is_bad else params)
+        assert jax.tree.map(lambda x: x.dtype, (params, state)) == dtypes
+    for average in optim.schedule_free_eval_params(state, params):
+        assert average.dtype == jnp.bfloat16
+        assert jnp.abs(average).max() < 0.05
+
+
+def test_two_accumulated_f32_gradients_are_one_step_on_their_mean():
+    params = [jnp.array([1, -2, 3, 0.5], jnp.bfloat16)]
+    first, second, mean = ([np.float32(g)] for g in ([1, 2, -3, 4], [3, -4, 1, 4], [2, -1, -1, 4]))
+    actual, state = train(transform(optim.MultiSteps(averaged(0.25), 2)), params, [first, second])
+    expected, _ = train(transform(averaged(0.25)), params, [mean])
+    assert_close(actual, expected, 0)
+    assert_close(actual, np.float32([0.75, -1.75, 3.25, 0.25]), 0)
+    assert state["schedule_free_z"][0].dtype == jnp.bfloat16
+
+
+def test_the_sum_of_weights_keeps_growing_where_that_of_optax_stalls():
+    params = [jnp.ones(4, jnp.bfloat16)]
+    _, ours = train(transform(optim.schedule_free(optim.sgd(1e-3), 1e-3)), params, [params] * 1000)
+    _, theirs = train(PEER.schedule_free(optax.sgd(1e-3), 1e-3), params, [params] * 1000)
+    assert ours["schedule_free_weight_sum"] == pytest.approx(1e-3, rel=1e-4)
+    assert theirs.weight_sum < 0.6e-3
+
+
+def test_the_parameters_for_evaluation_are_those_of_optax():
+    gradients = [arrays(step) for step in range(1, 6)]
+    params, state = train(transform(averaged(0.1)), arrays(0), gradients)
+    peer_params, peer = train(PEER.schedule_free(optax.adamw(0.1, b1=0), 0.1), arrays(0), gradients)
+    expected = optax.contrib.schedule_free_eval_params(peer, peer_params)
+    assert_close(optim.schedule_free_eval_params(state, params), expected)
+
+
+@pytest.mark.parametrize("where", ["inside", "as a function"])
+def test_a_skipped_nan_does_not_stay_in_the_accumulator(where):
+    rule = {
+        "inside": optim.MultiSteps(optim.apply_if_finite(optim.sgd(1), 5), 2),
+        "as a function": optim.MultiSteps(optim.sgd(1), 2, True, optax.skip_not_finite),
+    }[where]
+    gradients = [[np.float32([g])] for g in (np.nan, np.nan, 2, 4)]
+    assert_close(train(transform(rule), [jnp.zeros(1)], gradients)[0], [[-3]], 0)
+
+
+def test_a_train_state_resumes_from_its_bytes():
+    serialization = pytest.importorskip("flax.serialization")
+    from flax.training.train_state import TrainState
+
+    rule = optim.MultiSteps(optim.adamw(0.1, mask={"dense": True, "scale": False}), 2)
+    weight, bias, scale = arrays(0, jnp.bfloat16)
+    params = {"dense": {"kernel": weight, "bias": bias}, "scale": scale}
+    start = TrainState.create(apply_fn=None, params=params, tx=transform(rule))
+    step = jax.jit(lambda state: state.apply_gradients(grads=state.params))
+    middle = step(step(step(start)))
+    resumed = serialization.from_bytes(start, serialization.to_bytes(middle))
+    assert_close(step(resumed), step(middle), 0)
+
+    saved = serialization.to_state_dict(middle)
+    assert saved["opt_state"].pop("kiln_version_1") == {}
+    with pytest.raises(ValueError, match="kiln_version_1"):
+        serialization.from_state_dict(start, saved)
+
+
+def test_state_of_version_1_is_read():
+    state = {
+        "kiln_version_1": (),
+        "multi_steps_mini_step": np.int32(1),
+        "multi_steps_gradient_step": np.int32(7),
+        "multi_steps_acc_grads": np.float32([2]),
+        "sgd_trace": np.float32([8]),
+    }
+    updates, _ = transform(optim.MultiSteps(optim.sgd(1, 0.5), 2)).update(np.float32([4]), state)
+    assert updates == -7
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_parameters_are_updated_where_they_lie(axis_type):
+    if jax.device_count() < 2:
+        pytest.skip("it needs two devices")
+    mesh = jax.make_mesh((2,), ("x",), (axis_type,))
+    specs = [PartitionSpec(None, "x"), PartitionSpec(), PartitionSpec()]
+    shardings = [NamedSharding(mesh, spec) for spec in specs]
+    rule = optim.chain(optim.clip_by_global_norm(1), optim.schedule_free(optim.sgd(1, 0.5), 1))
+    tx = transform(optim.apply_if_finite(rule, 3))
+    gradients = [arrays(step) for step in range(1, 5)]
+    gradients[1][0][0, -1] = np.inf
+    expected, whole = train(tx, arrays(0), gradients)
+
+    params, *gradients = (jax.device_put(tree, shardings) for tree in [arrays(0), *gradients])
+    actual, state = train(tx, params, gradients)
+    assert_close((actual, state), (expected, whole), 1e-6)
+    average = optim.schedule_free_eval_params(state, actual)
+    for array in (actual[0], state["sgd_trace"][0], average[0]):
+        assert array.addressable_shards[0].data.shape == (34, 33)
+    program = stepper(tx).lower(actual, state, gradients[0]).compile().as_text()
+    assert set(re.findall(r" (all-[a-z-]+?|collective-[a-z]+)(?:-start)?\(", program)) == {
+        "all-reduce"
+    }
+
+
+def test_it_works_under_vmap_and_on_host_arrays_inside_a_mesh():
+    def first_update(library, wrap, gradients):
+        tx = wrap(library.chain(library.clip_by_global_norm(1), library.sgd(1, 0.5)))
+        return tx.update(gradients, tx.init(gradients))[0]
+
+    ours = jax.jit(functools.partial(first_update, optim, transform))
+    theirs = functools.partial(first_update, optax, lambda tx: tx)
+    batch = arrays(0)[0][:3]
+    assert_close(jax.vmap(ours)(batch), jax.vmap(theirs)(batch))
+    with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("x",))):
+        assert_close(ours(batch), theirs(batch))
+
+
+def test_a_mask_may_hold_arrays():
+    tx = transform(optim.lion(1, weight_decay=0.5, mask=[jnp.array(True), np.False_]))
+    assert_close(train(tx, [jnp.ones(1)] * 2, [[jnp.zeros(1)] * 2])[0], [[0.5], [1]], 0)
+
+
+def test_an_injected_rate_goes_in_as_a_schedule():
+    tx = optax.inject_hyperparams(lambda rate: transform(optim.sgd(lambda count: rate)))(0.25)
+    assert_close(train(tx, [jnp.zeros(1)], [[jnp.ones(1)]] * 2)[0], [[-0.5]], 0)
+
+
+def test_a_call_that_does_not_fit_is_refused_by_name():
+    tx, params = transform(optim.lion(1)), {"w": jnp.ones(3)}
+    state = tx.init(params)
+    with refused("this rule reads the parameters"):
+        tx.update(params, state)
+    with refused("'lion_mu['w']' has shape (3,), but must have (2,)"):
+        tx.update({"w": jnp.ones(2)}, state, params)
+    with refused("argument 'params['w']' must be float32, bfloat16 or float16, but got int32"):
+        tx.init({"w": jnp.arange(3)})
+    with refused("this rule's state is a dict of ['kiln_version_1', 'lion_mu']"):
+        tx.update(params, transform(optim.adam(1)).init(params), params)
+    with refused("must hold the state of one schedule_free rule"):
+        optim.schedule_free_eval_params(state, params)
+    with refused("must hold the state of one schedule_free rule"):
+        optim.schedule_free_eval_params(object(), params)
+    with refused("argument 'mask' must hold bools, but has the str 'no_decay'"):
+        transform(optim.lion(1, mask={"w": "no_decay"})).update(params, state, params)
+    with refused("sgd: argument 'learning_rate' has no value yet"):
+        jax.jit(optim.sgd)(0.1)
+    with refused("chain: it takes rules from kiln.optim, but got the GradientTransformation"):
+        optim.chain(optax.sgd(1))

@@ -1,0 +1,205 @@
+"""Lion8bit and AdamW8bit beside bitsandbytes, whose CPU back end serves on every device."""
+
+import copy
+import math
+import zlib
+
+import pytest
+import torch
+from helpers import refused
+from training import assert_same, contents, give_gradients, parameters_of, resumed, train, weights
+
+import kiln
+from kiln.torch import AdamW8bit, Lion8bit
+
+both = pytest.mark.parametrize("kind", [Lion8bit, AdamW8bit])
+# The first two of `weights` get codes, and their last blocks are short.
+SMALL = {"min_8bit_size": 256}
+NESTED = "__bnb_optimizer_quant_state__"
+
+
+@pytest.fixture
+def bnb():
+    return pytest.importorskip("bitsandbytes")
+
+
+def levels():
+    state = contents(train(AdamW8bit(weights(), **SMALL), [0]))[0]
+    return state["qmap1"], state["qmap2"]
+
+
+def test_the_levels_are_pinned():
+    signed, unsigned = levels()
+    for table in (signed, unsigned):
+        assert table.shape == (256,)
+        assert (table.diff() > 0).all()
+    expected = [-0.99296875, 0, 5.5e-7, 0.99296875, 1]
+    assert_same(signed[[0, 127, 128, 254, 255]], torch.tensor(expected))
+    assert_same(unsigned[[0, 1, 254, 255]], torch.tensor([0, 3.25e-7, 0.996484375, 1]))
+    assert zlib.crc32(torch.cat([signed, unsigned]).numpy().tobytes()) == 1085476354
+
+
+def test_the_levels_are_those_of_bitsandbytes(bnb):
+    expected = [bnb.functional.create_dynamic_map(signed) for signed in (True, False)]
+    torch.testing.assert_close(list(levels()), expected, rtol=3e-7, atol=0)
+
+
+@pytest.mark.parametrize("function", ["signed_code", "unsigned_code"])
+def test_a_code_is_that_of_the_nearest_level(function, device):
+    table = levels()[function == "unsigned_code"].double()
+    middles = (table[1:] + table[:-1]) / 2
+    sweep = torch.logspace(-12, 0, 50_000, dtype=torch.float64)
+    decades = torch.outer(10.0 ** -torch.arange(8), 1 - torch.arange(8) * 2**-24).flatten()
+    values = torch.cat([table, middles * (1 + 2e-6), middles * (1 - 2e-6), sweep, decades])
+    # Within rounding of a midpoint, either neighbour will do.
+    values = values[(values[:, None] / middles - 1).abs().amin(1) > 1.9e-6]
+    if function == "signed_code":
+        values = torch.cat([values, -values[values > 0]])
+    expected = torch.bucketize(values, middles)
+    expected[(values < 0) & (table[expected] == 0)] -= 1
+    codes = torch.empty(values.shape, dtype=torch.uint8, device=device)
+    kiln.parse(
+        "import blockwise kernel k(x: f32[*n], y: out u8[*n]) {"
+        f" each i in n {{ y[i] = {function}(x[i]) }} }}"
+    )(values.float().to(device), codes)
+    assert_same(codes.cpu().long(), expected)
+
+
+@both
+def test_each_step_follows_bitsandbytes_from_its_checkpoint(kind, bnb, device):
+    options = SMALL | {"lr": 1e-3, "weight_decay": 0.1}
+    theirs = train(getattr(bnb.optim, kind.__name__)(weights(), **options), [0])
+    for step in range(1, 8):
+        ours = kind([p.detach().to(device, copy=True) for p in parameters_of(theirs)])
+        ours.load_state_dict(theirs.state_dict())
+        train(ours, [step]), train(theirs, [step])
+        for actual, p in zip(contents(ours), parameters_of(theirs), strict=True):
+            expected = theirs.state[p] | {"p": p.detach()}
+            assert actual.keys() == expected.keys()
+            assert actual.pop("step") == expected["step"]
+            for name, value in actual.items():
+                if value.dtype == torch.uint8:
+                    # On the CPU, bitsandbytes first rounds a value to a multiple of 2^-15.
+                    table = actual[name.replace("state", "qmap")]
+                    a, b = value.long(), expected[name].long()
+                    assert (((a - b).abs() <= 1) | ((table[a] - table[b]).abs() < 2**-15)).all()
+                    assert (a != b).float().mean() < 0.01
+                else:
+                    torch.testing.assert_close(value, expected[name], rtol=2e-5, atol=1e-6)
+
+
+@both
+def test_bitsandbytes_resumes_from_its_checkpoint(kind, bnb):
+    ours = train(kind(weights(), **SMALL), range(3))
+    theirs = train(resumed(ours, getattr(bnb.optim, kind.__name__), **SMALL), [3])
+    torch.testing.assert_close(parameters_of(theirs), parameters_of(train(ours, [3])))
+
+
+@both
+def test_a_run_resumes_to_the_bit_and_has_the_bits_of_the_cpu(kind, device):
+    def start(device):
+        return kind(weights(device, torch.bfloat16), **SMALL, stochastic_rounding=True)
+
+    second = train(resumed(train(start(device), range(3)), kind), range(3, 6))
+    assert_same(contents(second), contents(train(start("cpu"), range(6))))
+    coded, _, small = contents(second)
+    assert (coded["state1"].dtype, coded["absmax1"].dtype) == (torch.uint8, torch.float32)
+    assert (small["state1"].dtype, "absmax1" in small) == (torch.float32, False)
+
+
+def test_a_checkpoint_of_version_1_is_read_and_a_wrong_one_is_not():
+    p = torch.zeros(2, requires_grad=True)
+    p.grad, optimizer = torch.zeros(2), Lion8bit([p])
+    tensors = {"state1": torch.tensor([0, 255], dtype=torch.uint8), "absmax1": torch.tensor([2.0])}
+    group = {"params": [0], "kiln_version": 1, "lr": 0.5, "betas": (0.9, 0.5)}
+
+    def load(**changes):
+        state = {"step": 3, NESTED: tensors | {"qmap1": levels()[0]} | changes}
+        optimizer.load_state_dict({"state": {0: state}, "param_groups": [group]})
+
+    load()
+    optimizer.step()
+    assert (p.tolist(), optimizer.state[p]["absmax1"].item()) == ([0.5, -0.5], 1)
+    with refused("has a 'qmap1' other than bitsandbytes' dynamic map"):
+        load(qmap1=torch.linspace(-1, 1, 256))
+    with refused("needs an 'absmax1' of 1 scales"):
+        load(absmax1=torch.ones(2))
+
+
+def test_a_saved_moment_is_read_in_the_order_of_its_memory():
+    optimizer = train(Lion8bit(weights(), **SMALL), [0])
+    expected, checkpoint = contents(optimizer), optimizer.state_dict()
+    tensors = checkpoint["state"][0][NESTED]
+    tensors["state1"] = tensors["state1"].as_strided((33, 65), (1, 33))
+    optimizer.load_state_dict(checkpoint)
+    assert_same(contents(optimizer), expected)
+
+
+def test_a_channels_last_run_of_bitsandbytes_on_a_cpu_resumes_once_it_is_contiguous(bnb):
+    p = weights()[0].detach().view(3, 11, 5, 13).contiguous(memory_format=torch.channels_last)
+    theirs = train(bnb.optim.Lion8bit([torch.nn.Parameter(p)], **SMALL), range(3))
+    ours, checkpoint = Lion8bit(copy.deepcopy(parameters_of(theirs))), theirs.state_dict()
+    tensors = checkpoint["state"][0][NESTED]
+    tensors["state1"] = tensors["state1"].contiguous()
+    ours.load_state_dict(checkpoint)
+    torch.testing.assert_close(*(parameters_of(train(run, [3])) for run in (ours, theirs)))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_updates_stay_bounded_beside_an_outlier(sign, device):
+    p = torch.zeros(257, device=device, requires_grad=True)
+    optimizer = AdamW8bit([p], lr=1, weight_decay=0, **SMALL)
+    outlier = torch.full_like(p, sign * 1e-6)
+    outlier[5] = 1e3
+    for gradient in (0 * outlier, outlier, outlier, 0 * outlier, 0 * outlier):
+        before, p.grad = p.detach().clone(), gradient
+        optimizer.step()
+        assert (p - before).abs().max() <= (2 if gradient.any() or before.any() else 0)
+
+
+@both
+def test_one_nan_spoils_no_neighbour(kind, device):
+    spoiled, clean = (kind(weights(device), **SMALL) for _ in range(2))
+    for optimizer, value in ((spoiled, math.nan), (clean, 0)):
+        give_gradients(optimizer, 0)
+        parameters_of(optimizer)[0].grad[0, 0] = value
+        optimizer.step()
+        train(optimizer, [1])
+    actual, expected = contents(spoiled)[0], contents(clean)[0]
+    torch.testing.assert_close(actual.pop("p"), expected.pop("p"), rtol=2e-5, atol=0)
+    assert_same(actual, expected)
+
+
+@both
+@pytest.mark.parametrize("unscales_first", [False, True])
+def test_a_grad_scaler_unscales_once_and_skips_everything(kind, unscales_first, device):
+    optimizer, scaler = kind(weights(device), **SMALL), torch.amp.GradScaler(device)
+    scaler.scale(torch.ones((), device=device))
+    for step in (0, None, 1):
+        give_gradients(optimizer, step or 0)
+        for p in parameters_of(optimizer):
+            p.grad *= math.inf if step is None and p.ndim == 0 else scaler.get_scale()
+        if unscales_first:
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+        assert optimizer.step_was_skipped == (step is None)
+    assert_same(contents(optimizer), contents(train(kind(weights(device), **SMALL), [0, 1])))
+
+
+@both
+def test_blocks_follow_the_elements_and_not_their_layout(kind, device):
+    plain = weights(device)[0]
+    transposed = torch.nn.Parameter(copy.deepcopy(plain).T.contiguous().T)
+    assert_same(*(contents(train(kind([p], **SMALL), range(3))) for p in (transposed, plain)))
+
+
+def test_a_groups_least_size_is_checked():
+    with refused("Lion8bit: argument 'min_8bit_size' must be a real scalar"):
+        Lion8bit([{"params": weights(), "min_8bit_size": "all"}])
+
+
+@pytest.mark.parametrize("options", [{"is_paged": True}, {"amsgrad": True}, {"optim_bits": 8}])
+def test_an_option_that_it_lacks_is_refused_by_name(options):
+    with refused(f"AdamW8bit: argument '{next(iter(options))}' must be"):
+        AdamW8bit(weights(), **options)

@@ -1,0 +1,165 @@
+// KILN_RANDOM_SEEDS chooses which kernels run: "all", one seed, or a range such as "100-199".
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+#include <functional>
+#include <mutex>
+#include <thread>
+
+#include "codegen/compile.hpp"
+#include "ir/print.hpp"
+#include "src/runtime/loaded_kernel.hpp"
+#include "tests/random/coverage.hpp"
+#include "tests/random/generator.hpp"
+#include "tests/support/catch.hpp"
+
+namespace kiln::test::random_test {
+namespace {
+
+using codegen::Target;
+using runtime::Access;
+
+struct Seeds {
+  int first, last;
+};
+
+constexpr Seeds all_seeds{0, 511};
+constexpr Seeds default_seeds{0, 63};
+
+Seeds chosen_seeds() {
+  const char* text = std::getenv("KILN_RANDOM_SEEDS");
+  if (text == nullptr) return default_seeds;
+  if (std::string_view(text) == "all") return all_seeds;
+  Seeds seeds{};
+  const int numbers = std::sscanf(text, "%d-%d", &seeds.first, &seeds.last);
+  if (numbers == 1) seeds.last = seeds.first;
+  if (numbers < 1 || seeds.first < 0 || seeds.last < seeds.first) {
+    FAIL("KILN_RANDOM_SEEDS must be all, a seed or a range such as 0-99, but is " << text);
+  }
+  return seeds;
+}
+
+/// Runs `check` on several threads, and goes on after it throws. Returns how often it did.
+int count_failures(Seeds seeds, const std::function<Trial(int)>& make,
+                   const std::function<void(const Trial&, int)>& check) {
+  constexpr int most_texts = 3;
+  std::atomic<int> next = seeds.first;
+  std::atomic<int> failures = 0;
+  const auto work = [&] {
+    for (int seed = next++; seed <= seeds.last; seed = next++) {
+      const Trial trial = make(seed);
+      try {
+        check(trial, seed);
+      } catch (const std::exception& error) {
+        fmt::print(stderr, "{}: {:.600}\n{}", trial.name, error.what(),
+                   failures++ < most_texts ? trial.text : "");
+      }
+    }
+  };
+  std::vector<std::jthread> threads(std::clamp(std::thread::hardware_concurrency(), 1U, 16U));
+  for (std::jthread& thread : threads) thread = std::jthread(work);
+  threads.clear();
+  return failures;
+}
+
+const Seeds all_tables{0, static_cast<int>(ir::all_dtypes.members().size()) - 1};
+Trial table_number(int number) { return operation_table(ir::all_dtypes.members()[number]); }
+
+/// Throws, naming each back end whose memory ends up unlike the interpreter's.
+class Comparison {
+ public:
+  explicit Comparison(std::vector<Backend> backends) {
+    for (Backend& backend : backends) {
+      rivals_.push_back({std::string(backend.name()), std::move(backend)});
+    }
+  }
+
+  /// The levels below this machine's.
+  static Comparison of_older_cpus() {
+    Comparison result({});
+    for (Target target = Target::host_cpu(); --target.level >= 2;) {
+      const Backend backend(Backend::Kind::cpu);
+      Access::of(backend.runtime().kernel("sgd")).engine().use_cpu_target(target);
+      result.rivals_.push_back({target.name(), backend});
+    }
+    return result;
+  }
+
+  void operator()(const Trial& trial, int /*seed*/) const {
+    const Bytes expected = trial.run(oracle_.runtime().parse(trial.text), oracle_);
+    std::vector<std::string> faults;
+    for (const auto& [name, backend] : rivals_) {
+      std::string fault;
+      try {
+        fault = trial.difference(expected, trial.run(backend.runtime().parse(trial.text), backend));
+      } catch (const std::exception& error) {
+        fault = error.what();
+      }
+      if (!fault.empty()) faults.push_back(fmt::format("{}: {}", name, fault));
+    }
+    if (!faults.empty()) throw std::runtime_error(fmt::to_string(fmt::join(faults, "; ")));
+  }
+
+ private:
+  Backend oracle_{Backend::Kind::interpreter};
+  std::vector<std::pair<std::string, Backend>> rivals_;
+};
+
+Seeds first_quarter(Seeds seeds) {
+  return {seeds.first, seeds.first + (seeds.last - seeds.first) / 4};
+}
+
+TEST_CASE("every operation agrees with the interpreter on every pair of special values", "[run]") {
+  CHECK(count_failures(all_tables, table_number, Comparison(Backend::compiled())) == 0);
+}
+
+TEST_CASE("random kernels agree with the interpreter", "[run]") {
+  CHECK(count_failures(chosen_seeds(), random_trial, Comparison(Backend::compiled())) == 0);
+}
+
+TEST_CASE("older CPU levels agree with the interpreter", "[levels][slow]") {
+  if (Target::host_cpu().level == 2) SKIP_TEST("this CPU has the oldest level");
+  const Comparison compare = Comparison::of_older_cpus();
+  CHECK(count_failures(all_tables, table_number, compare) == 0);
+  CHECK(count_failures(first_quarter(chosen_seeds()), random_trial, compare) == 0);
+}
+
+TEST_CASE("random kernels compile for GPUs that are not here", "[nvrtc][slow]") {
+  constexpr std::array targets{"sm_75", "sm_86", "sm_90a", "sm_120"};
+  const Backend host(Backend::Kind::cpu);
+  try {
+    codegen::build("", Target::parse(targets.back()), {Options::from_environment().libnvrtc});
+  } catch (const CompileError& error) {
+    SKIP_TEST(error.what());
+  }
+  const auto compile = [&](const Trial& trial, int seed) {
+    trial.compile(host.runtime().parse(trial.text), targets[seed % targets.size()]);
+  };
+  CHECK(count_failures(all_tables, table_number, compile) == 0);
+  CHECK(count_failures(first_quarter(chosen_seeds()), random_trial, compile) == 0);
+}
+
+TEST_CASE("random kernels print back to themselves, and cover the language", "[text][slow]") {
+  const Backend host(Backend::Kind::interpreter);
+  std::mutex mutex;
+  Features missing = required_features();
+  const auto survey = [&](const Trial& trial, int /*seed*/) {
+    const ir::Kernel kernel = Access::of(host.runtime().parse(trial.text)).ir();
+    const ir::Kernel again = Access::of(host.runtime().parse(ir::print(kernel))).ir();
+    if (print_canonical(again) != print_canonical(kernel)) {
+      throw std::runtime_error("its printed text parses to another kernel");
+    }
+    const Features found = features_of(trial, kernel);
+    const std::lock_guard lock(mutex);
+    for (const std::string& feature : found) missing.erase(feature);
+  };
+  CHECK(count_failures(all_seeds, random_trial, survey) == 0);
+  CHECK(missing == Features{});
+}
+
+}  // namespace
+}  // namespace kiln::test::random_test

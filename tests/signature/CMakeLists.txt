@@ -1,0 +1,1 @@
+kiln_test(signature_test kiln_core kiln_mock_cuda)

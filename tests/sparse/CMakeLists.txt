@@ -1,0 +1,1 @@
+kiln_test(sparse_test kiln_core)

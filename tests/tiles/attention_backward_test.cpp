@@ -1,0 +1,130 @@
+// Attention's gradients, its dropout and its block layouts, against the chain rule in f64.
+#include <fmt/format.h>
+
+#include "tests/support/catch.hpp"
+#include "tests/tiles/attention.hpp"
+#include "tests/tiles/attention_calls.hpp"
+
+namespace kiln::test::attention_backward_test {
+namespace {
+
+using Kind = Backend::Kind;
+using namespace option;
+
+const AttentionOptions options{{"d64/64", "d128/128", "d80/80", "d40/24", "d256/136"},
+                               {"", "bias:1HQK", "bias:B11K", "bias:BHQ1"},
+                               {"", "packed,max_q_len", "blocks:16", "blocks:64,heads"},
+                               {"", "interleaved", "sliced", "misaligned"},
+                               {"", "left:70", "left:3,right:100"},
+                               {"f16", "bf16", "f32"},
+                               {"", "causal", "causal,top_left"},
+                               {"", "mask:BHQK"},
+                               {"", "slopes:batch"},
+                               {"", "f32-bias"},
+                               {"", "softcap"},
+                               {""},
+                               {"", "lse"},
+                               {"113/203", "384/256", "517/520"},
+                               {"h2/2", "h4/2"},
+                               {"", "scale"},
+                               {"", "dropout"},
+                               {"", "deterministic"}};
+
+Array holding(Array like, std::vector<double> values) {
+  for (double& x : values) x = rounded(x, like.dtype);
+  like.values = std::move(values);
+  return like;
+}
+
+/// f32 must be within 1e-5 of f64, or of its largest value. A 16-bit type may err three times as
+/// much as the plain chain rule in that type does, which is the rule of flash-attention's tests.
+Problem gradient_problem(Call call, bool is_deterministic, Kind kind) {
+  const Array o = call.outputs.at("o");
+  const Sizes rows(o.shape.begin(), o.shape.end() - 1);
+  call.inputs["d_o"] = Array::normal(o.dtype, o.shape, 11).in(o.layout);
+  if (call.outputs.contains("lse")) call.inputs["d_lse"] = Array::normal(DType::f32, rows, 12);
+  const Attended exact = plain_attention(call, DType::f64);
+  const Attended plain = o.dtype == DType::f32 ? exact : plain_attention(call, o.dtype);
+
+  call.kernel = "attention_backward";
+  call.scalars["deterministic"] = is_deterministic;
+  call.inputs["o"] = holding(o, exact.o);
+  call.inputs["lse"] = holding({DType::f32, rows}, exact.lse);
+  call.outputs.clear();
+  std::map<std::string, double> allowed;
+  for (const auto& [name, gradient] : exact.gradients) {
+    const Array& input = call.inputs.at(name == "d_bias" ? "bias" : name.substr(1));
+    call.outputs[name] =
+        Array::filled(name == "d_bias" ? DType::f32 : o.dtype, input.shape, NAN).in(input.layout);
+    for (std::size_t i = 0; i < gradient.size(); ++i) {
+      allowed[name] = std::max({allowed[name], 1e-5 * std::max(1.0, std::abs(gradient[i])),
+                                3 * std::abs(plain.gradients.at(name)[i] - gradient[i])});
+    }
+  }
+  const auto judge = [allowed, expected = exact.gradients](const Arrays& got) {
+    for (const auto& [name, most] : allowed) {
+      const std::string wrong = mismatch(got.at(name), expected.at(name), most);
+      if (!wrong.empty()) return fmt::format("{}: {} (allowed {:.3g})", name, wrong, most);
+    }
+    return std::string();
+  };
+  return {std::move(call), judge, kind == Kind::gpu && !is_deterministic ? "dq" : ""};
+}
+
+void add_cases(const Row& row, std::vector<Case>& cases) {
+  const std::string name = name_of(options, row);
+  cases.push_back({"backward " + name, [row](Kind kind) {
+                     return gradient_problem(call_of(options, row, kind), row[deterministic] != 0,
+                                             kind);
+                   }});
+  if (row[dropout] == 0 && row[batching] < 2) return;
+  cases.push_back({"forward " + name,
+                   [row](Kind kind) { return attention_problem(call_of(options, row, kind)); }});
+}
+
+TEST_CASE("attention's gradients are accurate for every pair of options", "[backward][slow]") {
+  std::vector<Case> cases;
+  for (const Row& row : rows_covering(options)) add_cases(row, cases);
+  CHECK(failures_in(cases, 17) == 0);
+}
+
+// Most pairs of options leave the widest tiles, which these take.
+TEST_CASE("attention's gradients are accurate with few options", "[backward][memcheck]") {
+  std::vector<Case> cases;
+  for (const int width : {0, 1}) {
+    for (const int way : {0, 1, 2}) {
+      Row row(options.size());
+      row[dims] = width;
+      row[batching] = way;
+      row[lengths] = 2;
+      row[causal] = row[heads] = way == 0 ? 1 : 0;
+      add_cases(row, cases);
+    }
+  }
+  CHECK(failures_in(cases, 17) == 0);
+}
+
+TEST_CASE("decoding drops the weights that any other call does", "[backward]") {
+  AttentionOptions decoding = options;
+  decoding[decode] = {"", "decode"};
+  Row row(options.size());
+  row[decode] = row[dropout] = row[heads] = 1;
+  row[lengths] = 2;
+  const auto make = [&](Kind kind) { return attention_problem(call_of(decoding, row, kind)); };
+  CHECK(failures_in({{"dropout while decoding", make}}) == 0);
+}
+
+TEST_CASE("attention's gradients are right for one token, and 0 with none", "[backward]") {
+  std::vector<Case> cases;
+  for (const auto& [q_len, k_len] : {std::pair(0, 9), {9, 0}, {1, 9}}) {
+    cases.push_back({fmt::format("{} queries, {} keys", q_len, k_len), [=](Kind kind) {
+                       const Call call =
+                           attention_call(DType::f32, {.q_len = q_len, .k_len = k_len});
+                       return gradient_problem(call, false, kind);
+                     }});
+  }
+  CHECK(failures_in(cases, 17) == 0);
+}
+
+}  // namespace
+}  // namespace kiln::test::attention_backward_test
