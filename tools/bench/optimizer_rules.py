@@ -13,10 +13,17 @@ from typing import Any
 import numpy
 import schedulefree
 import torch
-from racing import Weights, check_first_step, check_weights, gpt2_parameters, race, report
+from racing import (
+    Weights,
+    beside_copy,
+    check_first_step,
+    check_weights,
+    gpt2_parameters,
+    race,
+    report,
+)
 from timing import Run
 
-import kiln
 from kiln import optim
 from kiln.torch import AdamW8bit, AdamWScheduleFree, Lion8bit, Optimizer
 
@@ -37,19 +44,6 @@ def chain_bytes(size: int) -> float:
     # All but the round's first call read it, all but the last write it, and the norm reads it.
     accumulator = 4 * (2 * (ROUND - 1) + 1)
     return (gradients + accumulator + 6 * size) / ROUND
-
-
-def beside_copy(name: str, step: Run, bytes_each: float, goal: int) -> None:
-    source = torch.zeros(1 << 30, dtype=torch.uint8, device="cuda")
-    target = torch.empty_like(source)
-    ours, copy = race(step, lambda: target.copy_(source), CALLS, rounds=5)
-    before = kiln.stats()["launches"]
-    for _ in range(ROUND):
-        step()
-    launches = (kiln.stats()["launches"] - before) / ROUND
-    copy *= bytes_each * 124_439_808 / (2 * source.numel())
-    verdict = f"{copy / ours:.0%} of copy (goal >= {goal}), {launches:g} launches"
-    report(name, ours, copy, verdict, "copy")
 
 
 def beside_peer(
@@ -85,14 +79,14 @@ def schedule_free_steps(ours: Weights, theirs: Weights) -> tuple[Run, Run]:
 def time_torch(label: str, dtype: torch.dtype) -> None:
     ours = gpt2_parameters(dtype)
     step = Optimizer(ours, chain(optim, optim.schedule_free)).step
-    beside_copy(f"whole chain {label}", step, chain_bytes(dtype.itemsize), 90)
+    beside_copy(f"whole chain {label}", step, chain_bytes(dtype.itemsize), CALLS, goal=90)
 
     beside_peer(f"clip and AdamW {label}", dtype, clipped_steps, 1.4, "torch")
     beside_peer(f"AdamWScheduleFree {label}", dtype, schedule_free_steps, 2.5, "schedulefree")
 
     for moments, coded in enumerate((Lion8bit(ours), AdamW8bit(ours)), 1):
         moved = 3 * dtype.itemsize + 2 * moments * (1 + 4 / 256)
-        beside_copy(f"{type(coded).__name__} {label}", coded.step, moved, 70)
+        beside_copy(f"{type(coded).__name__} {label}", coded.step, moved, CALLS, goal=70)
     tensors = {id(x): x for state in coded.state.values() for x in state.values()}
     size = sum(x.nbytes for x in tensors.values()) / (2 * sum(p.numel() for p in ours))
     print(f"8-bit state: {size:.4f} bytes a value (goal <= 1.02)")

@@ -15,7 +15,7 @@ import tempfile
 import lion_pytorch
 import lion_pytorch.triton
 import torch
-from racing import check_first_step, gpt2_parameters, race, report, seconds_per_call
+from racing import beside_copy, check_first_step, gpt2_parameters, race, report, seconds_per_call
 from timing import Run
 
 import kiln
@@ -31,9 +31,9 @@ def time_steps() -> None:
     triton_lion = functools.partial(lion_pytorch.Lion, use_triton=True)
     fused_adamw = functools.partial(torch.optim.AdamW, fused=True)
     for name, dtype, adamw_goal in (("f32", torch.float32, 1.15), ("bf16", torch.bfloat16, 1.35)):
-        for ours_type, peer_type, peer_name, goal in (
-            (Lion, triton_lion, "lion-pytorch", 6),
-            (AdamW, fused_adamw, "torch fused", adamw_goal),
+        for ours_type, peer_type, peer_name, goal, moments in (
+            (Lion, triton_lion, "lion-pytorch", 6, 1),
+            (AdamW, fused_adamw, "torch fused", adamw_goal, 2),
         ):
             weights = gpt2_parameters(dtype), gpt2_parameters(dtype)
             our_step = ours_type(weights[0], weight_decay=0.01).step
@@ -41,7 +41,10 @@ def time_steps() -> None:
             check_first_step((our_step, peer_step), *weights)
             ours, peer = race(our_step, peer_step, calls=50)
             verdict = f"{peer / ours:.2f}x its speed (goal >= {goal})"
-            report(f"GPT-2 {ours_type.__name__}.step() {name}", ours, peer, verdict, peer_name)
+            case = f"GPT-2 {ours_type.__name__}.step() {name}"
+            report(case, ours, peer, verdict, peer_name)
+            # The gradient is read. The weight and each moment are read and written.
+            beside_copy(case, our_step, (3 + 2 * moments) * dtype.itemsize, calls=50, goal=95)
 
 
 def small_lion(side: str) -> Run:

@@ -1,11 +1,14 @@
 """What the benchmarks of optimizer steps share."""
 
+import math
 import statistics
 import time
 
 import torch
 from results import record
 from timing import Run, check
+
+import kiln
 
 Weights = list[torch.Tensor]
 
@@ -20,6 +23,7 @@ GPT2_SHAPES: dict[tuple[int, ...], int] = {
     (3072, 768): 12,
     (768,): 74,
 }
+GPT2_SIZE = sum(math.prod(shape) * count for shape, count in GPT2_SHAPES.items())
 
 
 def seconds_per_call(work: Run, calls: int) -> float:
@@ -49,6 +53,19 @@ def report(name: str, ours: float, peer: float, verdict: str, peer_name: str) ->
         f"{name:<28}{ours * factor:>10.3f} {unit}{peer * factor:>10.3f} {unit}  {verdict}",
         flush=True,
     )
+
+
+def beside_copy(name: str, step: Run, bytes_each: float, calls: int, goal: int) -> None:
+    """A step on GPT-2, against a device copy that moves as many bytes for each weight."""
+    source = torch.zeros(1 << 30, dtype=torch.uint8, device="cuda")
+    target = torch.empty_like(source)
+    ours, copy = race(step, lambda: target.copy_(source), calls, rounds=5)
+    before = kiln.stats()["launches"]
+    seconds_per_call(step, calls)
+    launches = (kiln.stats()["launches"] - before) / calls
+    copy *= bytes_each * GPT2_SIZE / (2 * source.numel())
+    verdict = f"{copy / ours:.0%} of copy (goal >= {goal}), {launches:g} launches"
+    report(name, ours, copy, verdict, "copy")
 
 
 def gpt2_parameters(dtype: torch.dtype, device: str = "cuda") -> Weights:
