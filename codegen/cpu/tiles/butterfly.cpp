@@ -5,13 +5,20 @@
 namespace kiln::codegen::cpu {
 namespace {
 
+/// The same value, which LLVM cannot look behind. It would search each chain of shuffles for a
+/// shorter one, which takes a quarter of attention's compile time and finds none.
+Operand fenced(Function& f, const Operand& x) {
+  return x.type.dtype == DType::f32 ? f.intrinsic("arithmetic.fence", {x}) : x;
+}
+
 /// Swaps the odd runs of `run` lanes in `a` with the even ones in `b`.
 void exchange_runs(Function& f, Operand& a, Operand& b, int run) {
   const Type type = a.type.with(DType::i32);
   const auto pick = [&](int shift) {
-    return f.shuffle(a, b, sequence(type, [&](int lane) {
-                       return shift + ((lane & run) == 0 ? lane : type.lanes + lane - run);
-                     }));
+    const Operand lanes = sequence(type, [&](int lane) {
+      return shift + ((lane & run) == 0 ? lane : type.lanes + lane - run);
+    });
+    return fenced(f, f.shuffle(a, b, lanes));
   };
   const Operand even = pick(0);
   b = pick(run);

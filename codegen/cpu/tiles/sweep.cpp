@@ -34,21 +34,42 @@ Operand as_stored(TileContext& context, const Buffer& buffer, const Operand& val
   return arithmetic(context.f, Opcode::cast, {context.f.splat(value, context.lanes)}, buffer.dtype);
 }
 
+/// A vector from each of `count` rows, from `first` down, in the buffer's dtype. Masks make long
+/// code, so at an edge a loop first puts the vectors in memory.
+std::vector<Operand> square_of(TileContext& context, const Buffer& buffer, Value source,
+                               bool is_whole, const Position& first, int count) {
+  Function& f = context.f;
+  Elements elements(context, is_whole);
+  const auto compute = [&](const Operand& i) {
+    Position position = first;
+    position.row = f.binary("add", first.row, i);
+    return as_stored(context, buffer, elements.at(source, position));
+  };
+  std::vector rows(context.lanes, constant({buffer.dtype, 0}, context.lanes));
+  if (is_whole) {
+    for (int i = 0; i < count; ++i) rows[i] = compute(integer(i));
+    return rows;
+  }
+  const Buffer stage = context.temporary(buffer.dtype, {context.lanes, context.lanes});
+  const auto place = [&](const Operand& i) { return stage.pointer(f, i, integer(0)); };
+  for_each_index(f, count, [&](const Operand& i) {
+    const Operand row = compute(i);
+    store(f, row, place(i));
+  });
+  for (int i = 0; i < count; ++i) rows[i] = load(f, rows[i].type, place(integer(i)));
+  return rows;
+}
+
 void fill_transposed(TileContext& context, const Buffer& buffer, Value source, bool is_whole) {
   Function& f = context.f;
   const ir::Shape shape = context.kernel.shape(source);
   for_blocks(f, shape.rows, context.lanes, 1, [&](const Operand& row, int rows) {
     for_blocks(f, shape.columns, context.lanes, 1, [&](const Operand& column, int columns) {
-      Elements elements(context, is_whole);
-      std::vector block(context.lanes, constant({buffer.dtype, 0}, context.lanes));
-      for (int i = 0; i < rows; ++i) {
-        const Position position{f.binary("add", row, integer(i)), column, Direction::across,
-                                columns};
-        block[i] = as_stored(context, buffer, elements.at(source, position));
-      }
-      transpose_square(f, block);
+      const Position first{row, column, Direction::across, columns};
+      std::vector square = square_of(context, buffer, source, is_whole, first, rows);
+      transpose_square(f, square);
       for (int i = 0; i < columns; ++i) {
-        store(f, block[i], buffer.pointer(f, f.binary("add", column, integer(i)), row));
+        store(f, square[i], buffer.pointer(f, f.binary("add", column, integer(i)), row));
       }
     });
   });
