@@ -113,21 +113,26 @@ std::string manifest_lines(const Kernel& kernel, Kernel::Arguments arguments,
 }
 
 std::vector<StageDump> dump_stages(const Kernel& kernel, Kernel::Arguments arguments,
-                                   std::string_view target) {
+                                   std::string_view target, std::string_view last) {
   const LoadedKernel& loaded = Access::of(kernel);
   const codegen::Target parsed = codegen::Target::parse(target);
   const signature::Call call = describe_call(loaded, arguments, parsed);
+  const ir::Specialization aimed = loaded.engine().aim(loaded.ir(), call.groups.front(), parsed);
   std::vector<StageDump> dumps{{"parsed", ir::print(loaded.ir())}};
-  const ir::Program program =
-      ir::lower(loaded.ir(), loaded.engine().aim(loaded.ir(), call.groups.front(), parsed),
-                [&](std::string_view step, const ir::Kernel& code) {
-                  dumps.push_back({std::string(step), ir::print(code)});
-                });
-  dumps.push_back({"source", codegen::generate(program, parsed).source});
-  if (program.stages.empty()) return dumps;
-  codegen::Built built =
-      codegen::build(dumps.back().text, parsed, loaded.engine().toolchain(nullptr), true);
-  dumps.push_back({"assembly", std::move(built.assembly)});
+  const auto is_done = [&] { return dumps.back().name == last; };
+  try {
+    const ir::Program program =
+        ir::lower(loaded.ir(), aimed, [&](std::string_view step, const ir::Kernel& code) {
+          if (!is_done()) dumps.push_back({std::string(step), ir::print(code)});
+        });
+    if (!is_done()) dumps.push_back({"source", codegen::generate(program, parsed).source});
+    if (is_done() || program.stages.empty()) return dumps;
+    codegen::Built built =
+        codegen::build(dumps.back().text, parsed, loaded.engine().toolchain(nullptr), true);
+    dumps.push_back({"assembly", std::move(built.assembly)});
+  } catch (const CompileError&) {
+    if (!is_done()) throw;
+  }
   return dumps;
 }
 

@@ -79,8 +79,8 @@ struct StageDump {
 };
 
 /// The kernel after each step of compiling, from "parsed" to "source" and "assembly", for the
-/// call's first key.
+/// call's first key. Steps after the one named `last` are left out, and so are their errors.
 std::vector<StageDump> dump_stages(const Kernel& kernel, Kernel::Arguments arguments,
-                                   std::string_view target);
+                                   std::string_view target, std::string_view last = "assembly");
 
 }  // namespace kiln::runtime

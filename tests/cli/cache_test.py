@@ -125,9 +125,16 @@ def test_a_grid_too_large_for_a_faster_way_takes_a_slower_one(kiln, rows, loweri
     assert entry["notes"]["lowering"] == lowering
 
 
-@pytest.mark.usefixtures("needs_nvrtc")
-def test_emit_shows_cuda_source(kiln):
-    assert "__global__" in kiln.text(f"compile {LION} --target sm_86 --emit source")
+def test_emit_shows_cuda_source_with_no_compiler(kiln):
+    call, env = f"compile {LION} --target sm_86 --emit", {"KILN_LIBNVRTC": "/nowhere/libnvrtc.so"}
+    assert "__global__" in kiln.text(f"{call} source", env=env)
+    assert "/nowhere/libnvrtc.so" in kiln.refusal(f"{call} assembly", code=1, env=env)
+
+
+def test_emit_shows_a_stage_before_the_one_that_fails(kiln):
+    call = "compile matmul a=f16[64,64] b=[a] --target sm_75 --emit"
+    assert "kernel matmul" in kiln.text(f"{call} parsed")
+    assert "sm_80 or later" in kiln.refusal(f"{call} source", code=1)
 
 
 @pytest.mark.parametrize(

@@ -214,11 +214,10 @@ TEST_CASE("f32 functions compile to code with no f64 and no branch") {
   const Tensor tensor(nullptr, DType::f32, {8});
   for (const Function& function : functions) {
     const auto stages = runtime::dump_stages(backend.runtime().parse(kernel_text(function)),
-                                             std::vector<Argument>(3, tensor), "cpu");
-    const auto optimized = std::find_if(
-        stages.begin(), stages.end(), [](const auto& stage) { return stage.name == "optimized"; });
-    REQUIRE(optimized != stages.end());
-    const std::string body = optimized->text.substr(optimized->text.find("each"));
+                                             std::vector<Argument>(3, tensor), "cpu", "optimized");
+    const runtime::StageDump& optimized = stages.back();
+    REQUIRE(optimized.name == "optimized");
+    const std::string body = optimized.text.substr(optimized.text.find("each"));
     CHECK_THAT(body, contains("stream_write") && !contains("f64") && !contains("if "));
   }
 }

@@ -23,7 +23,7 @@ PlacedCall place_for(const Call& call, Target target) {
 std::vector<runtime::StageDump> select_stages(const Call& call, Target target,
                                               const std::string& wanted) {
   auto stages =
-      runtime::dump_stages(call.kernel, place_for(call, target).arguments(), target.name());
+      runtime::dump_stages(call.kernel, place_for(call, target).arguments(), target.name(), wanted);
   if (wanted == "all") return stages;
   std::vector<std::string> names;
   for (const runtime::StageDump& stage : stages) {
