@@ -34,15 +34,19 @@ Tensor on_gpu(DType dtype, const std::vector<std::int64_t>& shape) {
   return {nullptr, dtype, shape, Device::cuda()};
 }
 
-Outcome compile(const Variant& variant) {
+std::vector<Argument> arguments_of(const Variant& variant) {
   std::vector<Argument> arguments;
   for (const auto& [name, tensor] : variant.tensors) arguments.emplace_back(name, tensor);
   for (const auto& [name, scalar] : variant.scalars) arguments.emplace_back(name, scalar);
+  return arguments;
+}
+
+Outcome compile(const Variant& variant) {
   const TemporaryFolder cache;
   const Runtime runtime({.cache_dir = cache.path(), .lower_as = variant.lower_as});
   Outcome outcome{.key = fmt::format("{} for {}", variant.kernel, variant.target)};
   try {
-    runtime::precompile(runtime.kernel(variant.kernel), arguments, variant.target);
+    runtime::precompile(runtime.kernel(variant.kernel), arguments_of(variant), variant.target);
   } catch (const CompileError& error) {
     outcome.error = error.what();
   }
@@ -122,6 +126,30 @@ Variant matmul(DType dtype) {
   return {"matmul", {{"a", square}, {"b", square}, {"c", square}}};
 }
 
+struct Benchmarked {
+  std::vector<Variant> hopper, portable;
+};
+
+Benchmarked benchmarked_variants() {
+  std::vector hopper{matmul(DType::bf16)};
+  std::vector portable{attention(DType::bf16, 128, 1)};
+  for (const int dim : {64, 128}) {
+    for (const bool causal : {false, true}) {
+      hopper.push_back(attention(DType::bf16, dim, 2048, causal));
+      portable.emplace_back(hopper.back()).lower_as = "sm_80";
+    }
+  }
+  for (const int dim : {64, 128}) hopper.push_back(backward_of(attention(DType::bf16, dim, 2048)));
+  for (const auto& alibi : {std::pair("slopes", on_gpu(DType::f32, {1, 32})),
+                            std::pair("bias", on_gpu(DType::f32, {1, 32, 1, 2048}))}) {
+    hopper.emplace_back(attention(DType::bf16, 80, 2048, true)).tensors.insert(alibi);
+  }
+  Variant& sparse = hopper.emplace_back(attention(DType::bf16, 64, 2048));
+  sparse.tensors.emplace("block_groups", on_gpu(DType::i32, {2, 1, 16, 12}));
+  sparse.tensors.emplace("block_units", on_gpu(DType::i32, {1024}));
+  return {hopper, portable};
+}
+
 TEST_CASE("every library kernel compiles for every generation of GPU", "[no-device][slow]") {
   if (const std::string why = why_no_nvrtc(); !why.empty()) SKIP_TEST(why);
   std::vector<Variant> variants;
@@ -153,24 +181,26 @@ TEST_CASE("the largest tiles fit the shared memory of sm_86", "[no-device][slow]
   check_all_compile(variants);
 }
 
-TEST_CASE("the benchmarked variants have no spill and no serialized wgmma", "[no-device]") {
-  if (const std::string why = why_no_nvrtc(); !why.empty()) SKIP_TEST(why);
-  std::vector hopper{matmul(DType::bf16)};
-  std::vector portable{attention(DType::bf16, 128, 1)};
-  for (const int dim : {64, 128}) {
-    for (const bool causal : {false, true}) {
-      hopper.push_back(attention(DType::bf16, dim, 2048, causal));
-      portable.emplace_back(hopper.back()).lower_as = "sm_80";
+TEST_CASE("the benchmarked variants get the same source each time", "[no-device]") {
+  const Benchmarked benchmarked = benchmarked_variants();
+  const Runtime native(Options{});
+  const Runtime forced({.lower_as = "sm_80"});
+  for (const std::vector<Variant>* variants : {&benchmarked.hopper, &benchmarked.portable}) {
+    for (const Variant& variant : *variants) {
+      const Kernel kernel = (variant.lower_as.empty() ? native : forced).kernel(variant.kernel);
+      const auto generate = [&] {
+        return runtime::dump_stages(kernel, arguments_of(variant), variant.target, "source").back();
+      };
+      const std::string source = generate().text;
+      CHECK(source.find("__global__") != std::string::npos);
+      CHECK(source == generate().text);
     }
   }
-  for (const int dim : {64, 128}) hopper.push_back(backward_of(attention(DType::bf16, dim, 2048)));
-  for (const auto& alibi : {std::pair("slopes", on_gpu(DType::f32, {1, 32})),
-                            std::pair("bias", on_gpu(DType::f32, {1, 32, 1, 2048}))}) {
-    hopper.emplace_back(attention(DType::bf16, 80, 2048, true)).tensors.insert(alibi);
-  }
-  Variant& sparse = hopper.emplace_back(attention(DType::bf16, 64, 2048));
-  sparse.tensors.emplace("block_groups", on_gpu(DType::i32, {2, 1, 16, 12}));
-  sparse.tensors.emplace("block_units", on_gpu(DType::i32, {1024}));
+}
+
+TEST_CASE("the benchmarked variants have no spill and no serialized wgmma", "[no-device][slow]") {
+  if (const std::string why = why_no_nvrtc(); !why.empty()) SKIP_TEST(why);
+  const auto [hopper, portable] = benchmarked_variants();
   for (const std::vector<Variant>* variants : {&hopper, &portable}) {
     for (const Outcome& outcome : compile_all(*variants)) {
       INFO(outcome.key);
