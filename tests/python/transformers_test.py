@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from helpers import run_python
+from helpers import refused, run_python
 
 import kiln
 import kiln.torch
@@ -107,6 +107,45 @@ def test_a_model_trains_with_dropout_autocast_and_checkpointing(device):
     first, other = gradients(1), gradients(2)
     model.gradient_checkpointing_enable()
     assert (gradients(1) - first).norm() < 0.01 * (other - first).norm()
+
+
+@pytest.mark.parametrize(
+    ("name", "why"),
+    [
+        ("bloom", "has attention code of its own"),
+        ("falcon", "has attention code of its own"),
+        ("pegasus_x", 'does not support "sdpa"'),
+    ],
+)
+def test_a_model_that_would_misread_the_masks_is_refused(name, why):
+    config = transformers.AutoConfig.for_model(name)
+    with torch.device("meta"), refused(f"Model, which {why}"):
+        transformers.AutoModel.from_config(config, attn_implementation="kiln")
+
+
+def test_a_subclass_with_no_source_file_is_accepted():
+    mine = type("Mine", (transformers.GPT2Model,), {"__module__": "notebook"})
+    model = mine(
+        transformers.GPT2Config(n_embd=64, n_layer=1, n_head=1, attn_implementation="kiln")
+    )
+    before = kiln.stats()["launches"]
+    model(torch.ones(1, 4, dtype=torch.long))
+    assert kiln.stats()["launches"] > before
+
+
+def test_keys_that_an_indexer_selects_are_not_ignored():
+    config = transformers.DeepseekV32Config(
+        vocab_size=64,
+        hidden_size=64,
+        intermediate_size=64,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        index_topk=4,
+        attn_implementation="kiln",
+    )
+    with refused("does not support keys that an indexer selects"):
+        transformers.DeepseekV32Model(config)(torch.ones(1, 12, dtype=torch.long))
 
 
 def test_kiln_registers_without_loading_transformers_itself(tmp_path):

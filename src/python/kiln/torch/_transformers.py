@@ -1,5 +1,6 @@
 """Makes attn_implementation="kiln" work in Hugging Face transformers."""
 
+import functools
 from types import ModuleType
 from typing import Any
 
@@ -13,7 +14,13 @@ from kiln.torch._attend import attend, dropout_of
 _NAME = 'attn_implementation="kiln"'
 
 # What some models pass that would change the result, and that the kernel has no parameter for.
-_UNSUPPORTED = {"s_aux": "attention sinks", "head_mask": "head masks", "cache": "paged caches"}
+_UNSUPPORTED = {
+    "s_aux": "attention sinks",
+    "head_mask": "head masks",
+    "cache": "paged caches",
+    "indices": "keys that an indexer selects",
+    "block_indices": "keys that an indexer selects",
+}
 
 
 def _forward(
@@ -63,10 +70,40 @@ def _forward(
     return o, None
 
 
+def _require_support(model: Any) -> None:
+    """Kiln asks for SDPA's masks. Other models misread those, and would see future tokens."""
+    classes: tuple[Any, ...] = type(model).__mro__
+    # This test reads a class's source, and can be trusted only on transformers' own.
+    has_own_attention = any(
+        not c._can_set_attn_implementation()
+        for c in classes
+        if c.__module__.startswith("transformers.models.")
+        and hasattr(c, "_can_set_attn_implementation")
+    )
+    if has_own_attention or not model._supports_sdpa:
+        why = "has attention code of its own" if has_own_attention else 'does not support "sdpa"'
+        raise ArgumentError(
+            f'{_NAME} cannot run {type(model).__name__}, which {why}; use "eager" for it'
+        )
+
+
 def _add_attention(modeling: ModuleType) -> None:
-    # An old transformers has no registry, and must still import.
+    # An old transformers lacks these, and must still import.
     if hasattr(modeling, "AttentionInterface"):
         modeling.AttentionInterface.register("kiln", _forward)
+    choose = getattr(modeling.PreTrainedModel, "get_correct_attn_implementation", None)
+    if choose is None:
+        return
+
+    # transformers checks a model against its own implementations alone, and has no hook for others.
+    @functools.wraps(choose)
+    def checked(model: Any, *args: Any, **kwargs: Any) -> Any:
+        chosen = choose(model, *args, **kwargs)
+        if chosen == "kiln":
+            _require_support(model)
+        return chosen
+
+    modeling.PreTrainedModel.get_correct_attn_implementation = checked
 
 
 def _add_mask(masking: ModuleType) -> None:
