@@ -153,6 +153,10 @@ def test_what_has_no_gradient_says_so():
         dq.square().sum().backward()
     with pytest.raises(kiln.Error, match="no forward-mode derivative"):
         torch.func.jvp(attention, (q, k, v), (q, k, v))
+    with torch.no_grad(), torch.autograd.forward_ad.dual_level():
+        attention(q, k, v)
+        with pytest.raises(kiln.Error, match="no forward-mode derivative"):
+            attention(q, k, torch.autograd.forward_ad.make_dual(v, v))
 
 
 def test_packed_sequences_get_their_own_gradients(device):

@@ -84,3 +84,9 @@ def test_backward_needs_only_the_gradients_of_the_outputs_in_use():
         assert torch.autograd.grad(loss(x), x)[0].tolist() == [2, 10]
     with refused("powers: output 'slope' has a gradient, but back reads no 'grad_slope'"):
         powers(x)[2].sum().backward()
+
+
+def test_a_forward_mode_derivative_is_refused(gate):
+    x = torch.ones(3)
+    with pytest.raises(kiln.Error, match="gate: it has no forward-mode derivative"):
+        torch.func.jvp(gate, (x, x), (x, x))

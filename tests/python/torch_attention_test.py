@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from helpers import keys_loaded, refused
 from plain_attention import assert_accurate, inputs
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 from kiln.torch import attention, scaled_dot_product_attention
 
@@ -106,6 +107,36 @@ def test_sdpa_broadcasts_as_torch_does(q_shape, k_shape, mask_shape, options, de
             expected = F.scaled_dot_product_attention(q, k, v, mask, **options)
         given = (x if x is None else x.to(device) for x in (q, k, v, mask))
         torch.testing.assert_close(scaled_dot_product_attention(*given, **options).cpu(), expected)
+
+
+def test_sdpa_broadcasts_one_head_of_keys_or_values(device):
+    q, k, v = inputs(device, torch.float32)
+    for keys, values in ((k[:, :1], v), (k, v[:, :1])):
+        o = scaled_dot_product_attention(q, keys, values)
+        assert_accurate(o, q, keys.expand_as(k), values.expand_as(v))
+
+
+@pytest.mark.parametrize(
+    ("make", "corner"), [(causal_upper_left, "top_left"), (causal_lower_right, "bottom_right")]
+)
+def test_sdpa_takes_torchs_causal_biases(make, corner, device):
+    q, k, v = inputs(device)
+    bias = make(37, 150)
+    traced = torch.compile(scaled_dot_product_attention, fullgraph=True, backend="eager")
+    for function in (scaled_dot_product_attention, traced):
+        assert_accurate(function(q, k, v, bias), q, k, v, causal=corner)
+    with refused("'attn_mask' is for 37 queries and 150 keys, but there are 37 and 37"):
+        scaled_dot_product_attention(q, q, q, bias)
+    with refused("so 'is_causal' must be False"):
+        scaled_dot_product_attention(q, k, v, bias, is_causal=True)
+    with refused("argument 'bias' is a CausalBias, which holds no values"):
+        attention(q, k, v, bias=bias)
+
+
+def test_a_nested_tensor_is_refused():
+    q = torch.nested.nested_tensor([torch.ones(n, 2, 16) for n in (3, 5)], layout=torch.jagged)
+    with refused("argument 'query' is a nested tensor"):
+        scaled_dot_product_attention(q, q, q)
 
 
 def test_sdpa_follows_autocast_and_refuses_what_it_lacks(device):

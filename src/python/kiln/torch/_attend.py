@@ -11,11 +11,25 @@ from kiln.torch._attention_operator import OPTIONS, run
 from kiln.torch._scalars import integer, real
 
 
+def is_causal_bias(value: object) -> bool:
+    """Whether it is from torch.nn.attention.bias: a tensor whose elements mean nothing."""
+    return type(value).__name__ == "CausalBias"
+
+
 def require_tensor(caller: str, name: str, value: object, *axes: str) -> None:
     """With `axes`, the tensor must have that many."""
     if not isinstance(value, Tensor):
         raise ArgumentError(
             f"{caller}: argument '{name}' must be a torch tensor, but got {describe(value)}"
+        )
+    if value.is_nested:
+        raise ArgumentError(
+            f"{caller}: argument '{name}' is a nested tensor; pad it, or pack it for "
+            "kiln.compat.flash_attn.flash_attn_varlen_func"
+        )
+    if is_causal_bias(value):
+        raise ArgumentError(
+            f"{caller}: argument '{name}' is a CausalBias, which holds no values; use 'causal'"
         )
     if axes and value.ndim != len(axes):
         raise ArgumentError(

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 import kiln
 from kiln._errors import Error
@@ -105,6 +106,10 @@ def _needs_operator(tensor: Tensor) -> bool:
     )
 
 
+def _has_tangent(value: object) -> bool:
+    return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*output, *inputs[:3], *inputs[4:_SCALARS_FROM])
@@ -162,10 +167,12 @@ _backward_operator.register_autograd(_refuse_second_derivative)
 def run(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
     """`options` holds some of OPTIONS, in their types."""
     values = [options.get(name) for name in OPTIONS]
+    # torch would take a missing tangent for 0. A transform may hide the tangents of the inputs.
+    if forward_ad._current_level >= 0 and (
+        _needs_operator(q) or any(map(_has_tangent, (q, k, v, *values)))
+    ):
+        raise Error("attention: it has no forward-mode derivative")
     if _needs_operator(q):
-        # torch would take an operator's missing tangent for 0.
-        if torch.autograd.forward_ad._current_level >= 0:
-            raise Error("attention: it has no forward-mode derivative")
         o, lse = _operator(q, k, v, *values)
     elif torch.is_grad_enabled():
         o, lse = _Attention.apply(q, k, v, *values)  # type: ignore[no-untyped-call]

@@ -1,10 +1,18 @@
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kiln._errors import ArgumentError
-from kiln.torch._attend import attend, autocast, dropout_of, require_tensor, with_rank
+from kiln.torch._attend import (
+    attend,
+    autocast,
+    dropout_of,
+    is_causal_bias,
+    require_tensor,
+    with_rank,
+)
 
 _NAME = "scaled_dot_product_attention"
 
@@ -15,6 +23,12 @@ def _one_batch_axis(tensor: Tensor, batch: tuple[int, ...]) -> Tensor:
     return tensor.expand(*batch, -1, -1, -1).reshape(math.prod(batch), *tensor.shape[-3:])
 
 
+def _with_heads_of(tensor: Tensor, other: Tensor) -> Tensor:
+    if tensor.shape[1] == 1 and other.shape[1] != 1:
+        return tensor.expand(-1, other.shape[1], -1, -1)
+    return tensor
+
+
 def _common_batch(*tensors: Tensor) -> tuple[int, ...]:
     shapes = [tuple(tensor.shape[:-3]) for tensor in tensors]
     # torch.compile cannot trace next() with a default in torch 2.5.
@@ -22,6 +36,18 @@ def _common_batch(*tensors: Tensor) -> tuple[int, ...]:
     if any(n != 1 and n != size for shape in shapes for n, size in zip(shape, batch, strict=True)):
         raise ArgumentError(f"{_NAME}: the batch sizes {shapes} do not broadcast")
     return batch
+
+
+def _is_top_left(bias: Any, queries: int, keys: int, is_causal: bool) -> bool:
+    """The corner of a CausalBias."""
+    if is_causal:
+        raise ArgumentError(f"{_NAME}: 'attn_mask' is a CausalBias, so 'is_causal' must be False")
+    if bias.seq_len_q != queries or bias.seq_len_kv != keys:
+        raise ArgumentError(
+            f"{_NAME}: 'attn_mask' is for {bias.seq_len_q} queries and {bias.seq_len_kv} keys, "
+            f"but there are {queries} and {keys}"
+        )
+    return bool(bias.variant.name == "UPPER_LEFT")
 
 
 def scaled_dot_product_attention(
@@ -45,16 +71,19 @@ def scaled_dot_product_attention(
     q, k, v = (with_rank(autocast(tensor), max(rank, 4)) for tensor in (query, key, value))
     batch = _common_batch(q, k, v)
     q, k, v = (_one_batch_axis(tensor, batch) for tensor in (q, k, v))
-    if q.shape[1] == 1 and k.shape[1] != 1:
-        q = q.expand(-1, k.shape[1], -1, -1)
+    k, v = _with_heads_of(k, v), _with_heads_of(v, k)
+    q = _with_heads_of(q, k)
     if not enable_gqa and k.shape[1] != 1 and k.shape[1] != q.shape[1]:
         raise ArgumentError(
             f"{_NAME}: 'query' has {q.shape[1]} heads, but 'key' has {k.shape[1]}; "
             "pass enable_gqa=True to share them"
         )
 
-    masks = {}
-    if attn_mask is not None:
+    masks, top_left = {}, True
+    if is_causal_bias(attn_mask):
+        top_left = _is_top_left(attn_mask, q.shape[2], k.shape[2], is_causal)
+        is_causal = True
+    elif attn_mask is not None:
         require_tensor(_NAME, "attn_mask", attn_mask)
         if len(batch) > 1:
             attn_mask = with_rank(attn_mask, rank)
@@ -63,7 +92,7 @@ def scaled_dot_product_attention(
         masks["mask" if attn_mask.dtype == torch.bool else "bias"] = attn_mask
     # As from torch's fused kernels, the result is laid out as the query is, which spares a copy.
     heads_last = q.stride(1) < q.stride(2)
-    options = {"scale": scale, "dropout": dropout, "causal": is_causal, "top_left": True}
+    options = {"scale": scale, "dropout": dropout, "causal": is_causal, "top_left": top_left}
     o, _ = attend(_NAME, q, k, v, heads_last=heads_last, **options, **masks)
     if heads_last:
         o = o.transpose(1, 2)
