@@ -385,3 +385,33 @@ def test_a_wrong_rule_is_refused_when_it_is_built(make, message):
 def test_wrong_text_is_refused_at_its_line(text, message):
     with pytest.raises(kiln.CompileError, match=message):
         optim.custom(text)
+
+
+def test_clearing_the_state_starts_the_count_again():
+    used = train(Optimizer(weights(), optim.adamw(0.1)), range(3))
+    used.state.clear()
+    fresh = Optimizer(copy.deepcopy(parameters_of(used)), optim.adamw(0.1))
+    assert_same(snapshot(train(used, [3])), snapshot(train(fresh, [3])))
+
+
+def test_the_first_group_must_stay_first():
+    optimizer = Optimizer([{"params": [p]} for p in weights()], optim.adamw(0.1))
+    optimizer.param_groups.reverse()
+    with refused("its first group holds state that all groups share"):
+        train(optimizer, [0])
+
+
+@pytest.mark.parametrize("rule", [optim.lion, optim.adamw])
+def test_a_flattened_checkpoint_loads_whole_or_is_refused(rule):
+    from torch.distributed.checkpoint import state_dict as dcp
+
+    options = dcp.StateDictOptions(flatten_optimizer_state_dict=True)
+    model = torch.nn.ParameterList(weights())
+    used = train(Optimizer(model.parameters(), rule(0.1)), range(2))
+    saved = dcp.get_optimizer_state_dict(model, used, options=options)
+    fresh = Optimizer(model.parameters(), rule(0.1))
+    with refused("get_optimizer_state_dict must be called before it is set"):
+        dcp.set_optimizer_state_dict(model, fresh, saved, options=options)
+    dcp.get_optimizer_state_dict(model, fresh, options=options)
+    dcp.set_optimizer_state_dict(model, fresh, saved, options=options)
+    assert_same(snapshot(fresh), snapshot(used))

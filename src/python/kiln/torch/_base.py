@@ -125,7 +125,8 @@ class BaseOptimizer(torch.optim.Optimizer, abc.ABC):
             self._update()
         self._last_found_inf = getattr(self, "found_inf", None)
 
-    def _loaded_groups(self, saved: list[Group]) -> list[Group]:
+    def _loaded_groups(self, checkpoint: dict[str, Any]) -> list[Group]:
+        saved = checkpoint["param_groups"]
         return _checkpoint.completed_groups(type(self).__name__, saved, self.param_groups)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -133,7 +134,7 @@ class BaseOptimizer(torch.optim.Optimizer, abc.ABC):
         restored: dict[torch.Tensor, State] = {}
 
         def take_state(_: object, checkpoint: dict[str, Any]) -> dict[str, Any]:
-            groups = self._loaded_groups(checkpoint["param_groups"])
+            groups = self._loaded_groups(checkpoint)
             rest = dict(checkpoint["state"])
             for group, current in zip(groups, self.param_groups, strict=True):
                 self._check_group(group)

@@ -116,6 +116,17 @@ class Optimizer(BaseOptimizer):
         """Whether apply_if_finite or a GradScaler refused the last step. It waits for the GPU."""
         return super().step_was_skipped or bool(self.param_groups[0].get("skipped", False))
 
+    def _shared(self) -> Group:
+        """The group that holds the scalars. They start again if `state` has been cleared."""
+        if not self.param_groups or "has_stepped" not in self.param_groups[0]:
+            raise self._refusal(
+                "its first group holds state that all groups share, and was removed or moved; "
+                "put it back, or make a new optimizer"
+            )
+        if not self.state:
+            self.param_groups[0]["has_stepped"] = False
+        return self.param_groups[0]
+
     def _program(self, *, is_sharded: bool = False, group: Group | None = None) -> Program:
         is_stochastic = (group or self.param_groups[0])["stochastic_rounding"]
         return self._rule._program(
@@ -229,7 +240,7 @@ class Optimizer(BaseOptimizer):
         return places, {"p": [parameters[i] for i in places], "g": [gradients[i] for i in places]}
 
     def _update(self) -> None:
-        program, shared = self._program(), self.param_groups[0]
+        shared, program = self._shared(), self._program()
         for group in self.param_groups:
             self._check_settings(group, may_wait=False)
         places, call = self._members(program)
@@ -275,7 +286,7 @@ class Optimizer(BaseOptimizer):
     def _eval_params(self, params: Iterable[torch.Tensor]) -> list[torch.Tensor]:
         if all(entry.name != "schedule_free_z" for entry in self._program().state):
             raise self._refusal("only a rule with schedule_free has parameters for evaluation")
-        shared, known = self.param_groups[0], set(map(id, self._parameters()))
+        shared, known = self._shared(), set(map(id, self._parameters()))
         copies = []
         for place, parameter in enumerate(params):
             if id(parameter) not in known:
@@ -290,15 +301,22 @@ class Optimizer(BaseOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """As torch's. Before the first step it shows the state as it would start."""
-        if not self.param_groups[0]["has_stepped"]:
+        if not self._shared()["has_stepped"]:
             self._start_state(self._program())
         return super().state_dict()
 
-    def _loaded_groups(self, saved: list[Group]) -> list[Group]:
-        groups = super()._loaded_groups(saved)
+    def _loaded_groups(self, checkpoint: dict[str, Any]) -> list[Group]:
+        groups, saved = super()._loaded_groups(checkpoint), checkpoint["param_groups"]
         device = self._device()
         if "has_stepped" not in saved[0]:
             raise self._refusal("the checkpoint is from another kind of optimizer")
+        has_tensors = not all(entry.is_scalar for entry in self._program().state)
+        if has_tensors and saved[0]["has_stepped"] and not any(checkpoint["state"].values()):
+            # torch unflattens only the names that the optimizer holds, and a new one holds none.
+            raise self._refusal(
+                "the checkpoint has no state for any parameter; another rule saved it, or it is "
+                "flattened and get_optimizer_state_dict must be called before it is set"
+            )
         scalars = {x.name: x.dtype for x in self._program(group=groups[0]).state if x.is_scalar}
         for name, dtype in scalars.items():
             if name not in saved[0]:
