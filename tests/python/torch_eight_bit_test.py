@@ -203,3 +203,17 @@ def test_a_groups_least_size_is_checked():
 def test_an_option_that_it_lacks_is_refused_by_name(options):
     with refused(f"AdamW8bit: argument '{next(iter(options))}' must be"):
         AdamW8bit(weights(), **options)
+
+
+def test_exact_moments_follow_bitsandbytes_while_beta1_cycles(bnb):
+    def trained(kind):
+        p = torch.nn.Parameter(torch.linspace(-2, 2, 50))
+        optimizer = kind([p], weight_decay=0)
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10)
+        for _ in range(10):
+            p.grad = p.detach().sin()
+            optimizer.step()
+            scheduler.step()
+        return p
+
+    torch.testing.assert_close(trained(AdamW8bit), trained(bnb.optim.AdamW8bit))
