@@ -59,6 +59,10 @@ void check_destroys_no_input(const Output& output, const Call& call) {
     std::error_code absent;
     return file != nullptr && std::filesystem::equivalent(file->path(), output.path, absent);
   };
+  if (output.path.extension() == ".kiln") {
+    throw UsageError(fmt::format("--output writes safetensors, but {} is named as kernel text is",
+                                 quote(output.path.native())));
+  }
   if (is_replaced(base_of(output, call))) return;
   if (is_replaced(call.inputs.get())) {
     throw UsageError(fmt::format("--output would replace the inputs {} with '{}' alone",

@@ -278,7 +278,8 @@ GridPlan plan_grid(const ir::Program& program, const ir::Stage& stage) {
   ir::fail(grid.location,
            fmt::format("this grid needs {} bytes of shared memory, but sm_{} has {}",
                        plan.shared_bytes, program.sm, program.shared_bytes),
-           "make the operands of 'dot' smaller; target_shared_bytes() tells how much there is");
+           "use smaller tiles, above all in 'dot' and 'transpose'; target_shared_bytes() tells how "
+           "much there is");
 }
 
 }  // namespace kiln::codegen::cuda::tiles
