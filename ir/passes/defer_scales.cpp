@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 #include <map>
 #include <set>
@@ -9,9 +10,9 @@
 namespace kiln::ir {
 namespace {
 
-/// A value that equals tile * factor - shift.
+/// A value that equals tile * factor.
 struct Scaled {
-  Value tile = no_value, factor = no_value, shift = no_value;
+  Value tile = no_value, factor = no_value;
 };
 
 class Deferrer {
@@ -21,27 +22,25 @@ class Deferrer {
   /// The operations that this leaves unused are dead code afterwards.
   bool expand(const Op& op, Builder& builder) {
     if (op.code == Opcode::require) note_positive(op.operands[0]);
+    note_products(op);
     if (op.results.size() != 1 || kernel_.dtype(op.result()) != DType::f32) return false;
     const std::vector<Value>& in = op.operands;
     switch (op.code) {
       case Opcode::multiply:
-        return multiply(op, in[0], in[1], builder) || multiply(op, in[1], in[0], builder);
+        note_scaled(op, in[0], in[1]);
+        note_scaled(op, in[1], in[0]);
+        return false;
       case Opcode::select:
-        if (const Scaled* x = unshifted(in[1]); x != nullptr && is_infinite(in[2])) {
+        if (const Scaled* x = scaled(in[1]); x != nullptr && is_infinite(in[2])) {
           scaled_[op.result()] = {builder.apply(Opcode::select, {in[0], x->tile, in[2]}),
                                   x->factor};
         }
         return false;
-      case Opcode::subtract:
-        if (const Scaled* x = unshifted(in[0]); x != nullptr && kernel_.shape(in[1]).columns == 1) {
-          scaled_[op.result()] = {x->tile, x->factor, in[1]};
-        }
-        return false;
       case Opcode::add:
-        if (const Scaled* x = unshifted(in[0])) return fuse(op, *x, no_value, in[1], builder);
+        if (const Scaled* x = scaled(in[0])) return fuse(op, *x, no_value, in[1], builder);
         return false;
       case Opcode::fma:
-        if (const Scaled* x = unshifted(in[0]); x != nullptr && is_positive(in[1]))
+        if (const Scaled* x = scaled(in[0]); x != nullptr && is_positive(in[1]))
           return fuse(op, *x, in[1], in[2], builder);
         return false;
       case Opcode::row_max: return take_maximum(op, builder);
@@ -76,22 +75,23 @@ class Deferrer {
     return constant && std::isinf(constant->to_double());
   }
 
-  [[nodiscard]] const Scaled* unshifted(Value value) const {
+  [[nodiscard]] const Scaled* scaled(Value value) const {
     const auto found = scaled_.find(value);
-    return found != scaled_.end() && found->second.shift == no_value ? &found->second : nullptr;
+    return found == scaled_.end() ? nullptr : &found->second;
   }
 
-  bool multiply(const Op& op, Value tile, Value factor, Builder& builder) {
-    if (kernel_.shape(tile).columns == 1 || !is_positive(factor)) return false;
-    const auto found = scaled_.find(tile);
-    if (found == scaled_.end() || found->second.shift == no_value) {
-      scaled_[op.result()] = {tile, factor};
-      return false;
+  void note_products(const Op& op) {
+    const auto is_from_dot = [&](Value value) { return from_dot_.contains(value); };
+    if (op.code == Opcode::dot ||
+        (is_arithmetic(op.code) && std::ranges::any_of(op.operands, is_from_dot))) {
+      from_dot_.insert(op.result());
     }
-    const Scaled& x = found->second;
-    const Value shift =
-        builder.apply(Opcode::negate, {builder.apply(Opcode::multiply, {x.shift, factor})});
-    return fuse(op, x, factor, shift, builder);
+  }
+
+  void note_scaled(const Op& op, Value tile, Value factor) {
+    if (from_dot_.contains(tile) && kernel_.shape(tile).columns > 1 && is_positive(factor)) {
+      scaled_[op.result()] = {tile, factor};
+    }
   }
 
   /// Replaces `op` by x.tile * (x.factor * factor) + addend. `factor` may be no_value, for 1.
@@ -104,7 +104,7 @@ class Deferrer {
   }
 
   bool take_maximum(const Op& op, Builder& builder) {
-    const Scaled* x = unshifted(op.operands[0]);
+    const Scaled* x = scaled(op.operands[0]);
     if (x == nullptr) return false;
     const Value maximum = builder.add(Opcode::row_max, DType::f32, {x->tile}).result();
     kernel_.values[maximum].shape = kernel_.shape(op.result());
@@ -115,7 +115,7 @@ class Deferrer {
 
   Kernel& kernel_;
   Definitions definitions_;
-  std::set<Value> required_, positive_;
+  std::set<Value> required_, positive_, from_dot_;
   std::map<Value, Scaled> scaled_;
 };
 

@@ -22,7 +22,8 @@ Kernel remove_debugging(Kernel kernel);
 Kernel flatten_grids(Kernel kernel);
 
 /// Carries a positive scalar factor of a tile past masks and row maxima, into the multiply-add that
-/// uses the tile, where it costs nothing. This rounds differently, as tiles may.
+/// uses the tile, where it costs nothing. This rounds differently, so it is only for tiles computed
+/// from a `dot`, whose last bits differ between targets anyway.
 Kernel defer_scales(Kernel kernel);
 
 /// Skips a `select` by a comparison of index tiles wherever their ranges show that it holds

@@ -94,41 +94,55 @@ TEST_CASE("a grid is left with one index, whose last axis runs fastest") {
   })");
 }
 
-TEST_CASE("a positive factor passes a mask and a maximum, and ends in one fma") {
-  CHECK(rest_of(defer_scales(in_grid(R"(let s = select(columns < n, t * a, -inf)
-    y[rows, columns] = (s - row_max(s)) * 2)",
-                                     R"(require a > 0, "positive")"))) == R"(
-    let v6 = columns < n  // 1 x 8
-    let v7 = f32(-inf)
-    let v8 = select(v6, t, v7)  // 4 x 8
-    let v9 = row_max(v8)  // 4 x 1
-    let v10 = v9 * a  // 4 x 1
-    let v11 = f32(2.0)
-    let v12 = v10 * v11  // 4 x 1
-    let v13 = -v12  // 4 x 1
-    let v14 = a * v11
-    let v15 = fma(v8, v14, v13)  // 4 x 8
-    y[rows, columns] = v15
+/// The same, with `d` a product of 4 x 4.
+Kernel after_dot(const std::string& lines, const std::string& preamble = "") {
+  return in_grid("let d, c = dot(t, transpose(t)), column_index(4) " + lines, preamble);
+}
+
+TEST_CASE("a positive factor of a product passes a mask and a maximum, and ends in one fma") {
+  CHECK(rest_of(defer_scales(after_dot(R"(let s = select(c < n, d * a, -inf)
+    y[rows, c] = fma(s, 2, row_max(s) * -2))",
+                                       R"(require a > 0, "positive")"))) == R"(
+    let v6 = transpose(t)  // 8 x 4
+    let d = dot(t, v6, v1)  // 4 x 4
+    let c = column_index(v4)  // 1 x 4
+    let v7 = c < n  // 1 x 4
+    let v8 = f32(-inf)
+    let v9 = select(v7, d, v8)  // 4 x 4
+    let v10 = row_max(v9)  // 4 x 1
+    let v11 = v10 * a  // 4 x 1
+    let v12 = f32(-2.0)
+    let v13 = v11 * v12  // 4 x 1
+    let v14 = f32(2.0)
+    let v15 = a * v14
+    let v16 = fma(v9, v15, v13)  // 4 x 4
+    y[rows, c] = v16
   })");
 }
 
 TEST_CASE("a requirement whose parts double at each level is read once") {
   const Kernel kernel =
-      in_grid("y[rows, columns] = t * a + t",
-              "var ok = a > 0 " + repeat("ok = ok and ok ", 64) + R"(require ok, "positive")");
-  CHECK_THAT(rest_of(defer_scales(kernel)), contains("fma(t, a, t)"));
+      after_dot("y[rows, c] = d * a + d",
+                "var ok = a > 0 " + repeat("ok = ok and ok ", 64) + R"(require ok, "positive")");
+  CHECK_THAT(rest_of(defer_scales(kernel)), contains("fma(d, a, d)"));
 }
 
 TEST_CASE("a factor stays where moving it could change more than rounding") {
   const auto [preamble, scaled] = GENERATE(table<std::string, std::string>({
-      {"", "t * a"},
-      {R"(require a >= 0, "may be 0")", "t * a"},
-      {R"(require a > 0 or n > 0, "may be negative")", "t * a"},
-      {"", "t * -2"},
-      {"", "select(columns < n, t * 2, 1)"},
+      {"", "d * a"},
+      {R"(require a >= 0, "may be 0")", "d * a"},
+      {R"(require a > 0 or n > 0, "may be negative")", "d * a"},
+      {"", "d * -2"},
+      {"", "select(c < n, d * 2, 1)"},
   }));
   const Kernel kernel =
-      in_grid("let s = " + scaled + " y[rows, columns] = (s - row_max(s)) * 2", preamble);
+      after_dot("let s = " + scaled + " y[rows, c] = fma(s, 2, row_max(s))", preamble);
+  CHECK(rest_of(defer_scales(kernel)) == rest_of(kernel));
+}
+
+TEST_CASE("no subtraction is fused, and nothing that does not come from a product") {
+  const Kernel kernel = GENERATE(after_dot("y[rows, c] = (d * 3 - row_sum(t)) * 2"),
+                                 in_grid("y[rows, columns] = t * 3 + row_max(t * 3)"));
   CHECK(rest_of(defer_scales(kernel)) == rest_of(kernel));
 }
 

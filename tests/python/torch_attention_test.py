@@ -51,6 +51,12 @@ def test_a_row_with_no_key_is_zero_and_a_finite_bias_stays_finite(device):
     torch.testing.assert_close(lse, (q @ k.mT / 8 + bias).logsumexp(-1))
 
 
+def test_huge_float32_scores_pick_their_key(device):
+    q, k, v = inputs(device, torch.float32)
+    best = (q.double() @ k.double().mT).argmax(-1, keepdim=True)
+    torch.testing.assert_close(attention(q * 1e6, k * 1e6, v), v.take_along_dim(best, 2))
+
+
 def test_an_optional_argument_makes_a_second_key(device):
     q, k, v = torch.randn(3, 1, 1, 4, 24, device=device)
     bias = torch.randn(4, 4, device=device)
