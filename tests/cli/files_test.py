@@ -141,7 +141,7 @@ def test_an_output_is_written_through_a_symbolic_link(kiln):
         ("--exclude *", 2, "'model.safetensors' leaves no tensor for argument 'p'"),
         ("--exclude *.mask --output model.safetensors", 2, "write --output p=FILE"),
         ("--exclude *.mask --output m=./model.safetensors", 2, "which holds 'p', with other"),
-        ("--exclude *.mask --output p=mine.kiln", 2, "'mine.kiln' is named as kernel text is"),
+        ("--exclude *.mask --output p=mine.kiln", 2, "/mine.kiln' is named as kernel text is"),
         ("--exclude *.mask --output g=g.safetensors", 2, "writes no tensor 'g'"),
         ("--exclude *.mask --output p=a --output m=a", 2, "twice"),
         ("--exclude *.mask --output p=model.safetensors --output m=no/m", 1, "No such file"),
