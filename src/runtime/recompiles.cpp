@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "src/signature/key.hpp"
 
 namespace kiln::runtime {
@@ -12,6 +14,22 @@ std::string digest_of_text(const ir::Kernel& kernel) {
   std::string text;
   for (const auto& source : kernel.sources) text += source->text;
   return cache::digest(text);
+}
+
+/// Whether the argument's value, or one of its sizes, is part of the key.
+bool has_constant(const ir::Kernel& kernel, std::string_view name) {
+  const auto parameter = std::ranges::find(kernel.parameters, name, &ir::Parameter::name);
+  return parameter->kind == ir::Parameter::Kind::constant ||
+         std::ranges::any_of(parameter->axes, [&](const ir::Axis& axis) {
+           return axis.dimension >= 0 && kernel.dimensions[axis.dimension].is_constant;
+         });
+}
+
+std::string blame_argument(const ir::Kernel& kernel, std::string_view name,
+                           const std::set<std::string>& values) {
+  return fmt::format("argument '{}' has been {}; {}", name, fmt::join(values, ", "),
+                     has_constant(kernel, name) ? "a value or size that varies should not be const"
+                                                : "each dtype and layout has its own binary");
 }
 
 }  // namespace
@@ -34,9 +52,7 @@ std::string Recompiles::count(const ir::Kernel& kernel, const cache::Key& compil
     if (values.size() < too_many) continue;
     const std::string cause =
         is_argument
-            ? fmt::format(
-                  "argument '{}' has been {}; a value or size that varies should not be const",
-                  field.substr(signature::argument_prefix.size()), fmt::join(values, ", "))
+            ? blame_argument(kernel, field.substr(signature::argument_prefix.size()), values)
             : fmt::format("it has had {} texts; pass what varies as an argument", too_many);
     history = {.has_warned = true};
     return fmt::format("{} keeps being compiled again: {}", kernel.name, cause);

@@ -126,7 +126,15 @@ TEST_CASE("a kernel that keeps being compiled warns once, and names the cause") 
   }
   REQUIRE(lines.size() == 2);
   CHECK_THAT(lines[0], contains("set keeps being compiled again: argument 'to' has been 0, 1, 2"));
+  CHECK_THAT(lines[0], contains("should not be const"));
   CHECK_THAT(lines[1], contains("fixed keeps being compiled again: it has had 8 texts"));
+
+  const Kernel one = runtime.parse("kernel one<T: int>(x: out T[]) { x[] = 1 }");
+  std::int64_t room = 0;
+  using enum DType;
+  for (const DType dtype : {i8, i16, i32, i64, u8, u16, u32, u64}) one({Tensor{&room, dtype, {}}});
+  REQUIRE(lines.size() == 3);
+  CHECK_THAT(lines[2], contains("u8[]; each dtype and layout has its own binary"));
 }
 
 TEST_CASE("asking for a kernel that is not there lists those that are") {
