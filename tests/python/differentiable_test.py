@@ -86,7 +86,10 @@ def test_backward_needs_only_the_gradients_of_the_outputs_in_use():
         powers(x)[2].sum().backward()
 
 
-def test_a_forward_mode_derivative_is_refused(gate):
+def test_the_derivatives_of_torch_func_are_refused(gate):
     x = torch.ones(3)
     with pytest.raises(kiln.Error, match="gate: it has no forward-mode derivative"):
         torch.func.jvp(gate, (x, x), (x, x))
+    with pytest.raises(kiln.Error, match=r"gate: torch\.func cannot take its gradient"):
+        torch.func.grad(lambda y: gate(y, x).sum())(x)
+    assert torch.func.grad(lambda y: y @ gate(x, x))(x).equal(gate(x, x))

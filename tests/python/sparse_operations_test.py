@@ -9,6 +9,7 @@ import torch
 from helpers import keys_loaded, refused
 from plain_attention import assert_same_bits, plain_softmax, with_gradients
 
+import kiln
 from kiln.compat.sparse_attention import MatMul, Softmax
 
 # bfloat16 has three bits fewer than float16.
@@ -173,3 +174,18 @@ def test_what_does_not_fit_the_layout_is_refused():
         Softmax(layout, 16)(x, attn_mask_mode="multiply")
     with refused("argument 'key_padding_mask' is bool, which hides nothing when it is added"):
         Softmax(layout, 16)(x, key_padding_mask=torch.ones(1, 64, dtype=torch.bool))
+
+
+@pytest.mark.parametrize("mode", ["softmax", "sdd", "dsd", "dds"])
+def test_the_derivatives_of_torch_func_are_refused(mode):
+    layout, x = torch.ones(1, 1, 1), torch.ones(1, 1, 16, 16)
+
+    def total(y):
+        return (
+            Softmax(layout, 16)(y) if mode == "softmax" else MatMul(layout, 16, mode)(y, x)
+        ).sum()
+
+    with pytest.raises(kiln.Error, match="no forward-mode derivative"):
+        torch.func.jvp(total, (x,), (x,))
+    with pytest.raises(kiln.Error, match="cannot take its gradient"):
+        torch.func.grad(total)(x)

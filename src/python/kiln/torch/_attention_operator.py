@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 
 import kiln
 from kiln._errors import Error
+from kiln.torch._derivatives import call_operator, no_forward_mode
 
 # What follows q, k and v. Past `heads_last`, these are the kernels' parameters of the same names.
 OPTIONS = {
@@ -167,13 +168,10 @@ _backward_operator.register_autograd(_refuse_second_derivative)
 def run(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
     """`options` holds some of OPTIONS, in their types."""
     values = [options.get(name) for name in OPTIONS]
-    # torch would take a missing tangent for 0. A transform may hide the tangents of the inputs.
-    if forward_ad._current_level >= 0 and (
-        _needs_operator(q) or any(map(_has_tangent, (q, k, v, *values)))
-    ):
-        raise Error("attention: it has no forward-mode derivative")
     if _needs_operator(q):
-        o, lse = _operator(q, k, v, *values)
+        o, lse = call_operator("attention", _operator, q, k, v, *values)
+    elif forward_ad._current_level >= 0 and any(map(_has_tangent, (q, k, v, *values))):
+        raise no_forward_mode("attention")
     elif torch.is_grad_enabled():
         o, lse = _Attention.apply(q, k, v, *values)  # type: ignore[no-untyped-call]
     else:

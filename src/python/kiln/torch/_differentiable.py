@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from kiln._errors import ArgumentError, Error
+from kiln._errors import ArgumentError
+from kiln.torch._derivatives import call_operator
 from kiln.torch._functional import Functional
 
 if TYPE_CHECKING:
@@ -78,10 +79,7 @@ def differentiable(forward: Kernel, backward: Kernel) -> Callable[..., Any]:
     operator.register_autograd(gradients, setup_context=setup_context)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        # torch would take the missing tangent for 0.
-        if torch.autograd.forward_ad._current_level >= 0:
-            raise Error(f"{ahead.name}: it has no forward-mode derivative")
-        results = operator(*ahead.ordered(args, kwargs))
+        results = call_operator(ahead.name, operator, *ahead.ordered(args, kwargs))
         return results[0] if len(results) == 1 else tuple(results)
 
     call.__name__ = ahead.name

@@ -9,6 +9,7 @@ import kiln
 from kiln._errors import ArgumentError
 from kiln.compat.sparse_attention._storage import Storage
 from kiln.torch._attend import autocast, require_tensor, with_rank
+from kiln.torch._derivatives import call_operator
 
 
 def _with_dense_rows(x: Tensor) -> Tensor:
@@ -104,11 +105,13 @@ class MatMul:
         tables = list(self._storage.tables.on(a.device))
         c: Tensor
         if self.mode == "sdd":
-            c = _sdd(a.mT if self.trans_a else a, b if self.trans_b else b.mT, tables, self.block)
+            a, b = a.mT if self.trans_a else a, b if self.trans_b else b.mT
+            c = call_operator("MatMul", _sdd, a, b, tables, self.block)
         elif self.mode == "dsd":
-            c = _dsd(a, b.mT if self.trans_b else b, tables, self.trans_a)
+            c = call_operator("MatMul", _dsd, a, b.mT if self.trans_b else b, tables, self.trans_a)
         else:
-            c = _dsd(b, a if self.trans_a else a.mT, tables, not self.trans_b).mT.contiguous()
+            a = a if self.trans_a else a.mT
+            c = call_operator("MatMul", _dsd, b, a, tables, not self.trans_b).mT.contiguous()
         for _ in range(4 - rank):
             c = c.squeeze(0)
         return c

@@ -7,6 +7,7 @@ import kiln
 from kiln.compat.sparse_attention._masks import Masks, bias_and_mask
 from kiln.compat.sparse_attention._storage import Storage
 from kiln.torch._attend import refuse_gradient, require_tensor
+from kiln.torch._derivatives import call_operator
 from kiln.torch._scalars import real
 
 
@@ -95,5 +96,6 @@ class Softmax:
         shape = (x.shape[0], storage.heads, storage.rows, storage.columns)
         bias, mask = bias_and_mask("Softmax", masks, shape)
         starts, blocks = storage.tables.on(x.device)[:2]
-        y: Tensor = _softmax(x, starts, blocks, real("Softmax", "scale", scale), bias, mask)
+        scale = real("Softmax", "scale", scale)
+        y: Tensor = call_operator("Softmax", _softmax, x, starts, blocks, scale, bias, mask)
         return y
