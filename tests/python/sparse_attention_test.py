@@ -195,3 +195,16 @@ def test_the_module_takes_the_layout_of_rank_0_once(monkeypatch):
         q, k, v = inputs("cpu", queries=length, keys=length)
         assert_accurate(module(q, k, v), q, k, v)
     assert sources == [0]
+
+
+def test_a_module_outlives_a_first_call_under_torch_func(device):
+    config = sparse_attention.FixedSparsityConfig(num_heads=2)
+    module, fresh = (SparseSelfAttention(config, max_seq_length=64).to(device) for _ in range(2))
+    q = torch.randn(1, 2, 64, 16, device=device).half()
+
+    def weighted(weights):
+        return (weights * module(q, q, q)).sum()
+
+    assert torch.func.grad(weighted)(q).equal(fresh(q, q, q))
+    for kept in (module, copy.deepcopy(module)):
+        assert kept(q, q, q).equal(fresh(q, q, q))

@@ -1,6 +1,7 @@
 """A block-sparse layout, as the tables that kernels read."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,24 +13,35 @@ from kiln._frameworks import describe
 from kiln.torch._scalars import integer
 
 
+@contextmanager
+def _lasting_tensors() -> Iterator[None]:
+    """Makes tensors that can outlive the caller's mode.
+
+    Those of inference mode cannot be saved for a backward pass, and those of a torch.func transform
+    have no memory of their own.
+    """
+    with torch.inference_mode(False), torch._C._DisableFuncTorch():
+        yield
+
+
 def live_blocks(caller: str, layout: Any) -> Tensor:
     """A copy of a torch or NumPy layout, on the CPU."""
     if not hasattr(layout, "__dlpack__"):
         raise ArgumentError(
             f"{caller}: argument 'layout' must be a tensor of 0 and 1, but got {describe(layout)}"
         )
-    if not isinstance(layout, Tensor):
-        # torch takes no negative strides, which a flipped array has.
-        return torch.tensor(layout.copy(), device="cpu")
-    return layout.detach().to("cpu", copy=True)
+    with _lasting_tensors():
+        if not isinstance(layout, Tensor):
+            # torch takes no negative strides, which a flipped array has.
+            return torch.tensor(layout.copy(), device="cpu")
+        return layout.detach().to("cpu", copy=True)
 
 
 class Tables:
     """int32 tensors that go to each device once."""
 
     def __init__(self, tables: Iterable[tuple[list[int], bytearray]]) -> None:
-        # What inference mode makes could not be saved for a later backward pass.
-        with torch.inference_mode(False):
+        with _lasting_tensors():
             self._host = tuple(
                 torch.frombuffer(values, dtype=torch.int32).view(shape).clone()
                 if values
@@ -44,7 +56,7 @@ class Tables:
         if device not in self._copies:
             if torch.compiler.is_compiling():
                 return tuple(table.to(device) for table in self._host)
-            with torch.inference_mode(False):
+            with _lasting_tensors():
                 copies = tuple(table.to(device) for table in self._host)
             device = copies[0].device
             self._copies[device] = copies
@@ -64,7 +76,8 @@ class BlockLayout:
         live = live_blocks("BlockLayout", layout)
         self._block = integer("BlockLayout", "block", block)
         self._tables = Tables(_core.tables_for_attention(live.__dlpack__(), self._block))
-        self._live = live.bool().view(-1, *live.shape[-2:])
+        with _lasting_tensors():
+            self._live = live.bool().view(-1, *live.shape[-2:])
         self._heads, self._rows, self._columns = self._live.shape
         if isinstance(layout, Tensor):
             self._tables.on(layout.device)
