@@ -101,20 +101,21 @@ class MatMul:
         a, b = (with_rank(autocast(x), 4) for x in (a, b))
         self._check(a, b)
         batch = b.shape[0] if a.shape[0] == 1 else a.shape[0]
-        a, b = a.expand(batch, -1, -1, -1), b.expand(batch, -1, -1, -1)
-        tables = list(self._storage.tables.on(a.device))
-        c: Tensor
-        if self.mode == "sdd":
-            a, b = a.mT if self.trans_a else a, b if self.trans_b else b.mT
-            c = call_operator("MatMul", _sdd, a, b, tables, self.block)
-        elif self.mode == "dsd":
-            c = call_operator("MatMul", _dsd, a, b.mT if self.trans_b else b, tables, self.trans_a)
-        else:
-            a = a if self.trans_a else a.mT
-            c = call_operator("MatMul", _dsd, b, a, tables, not self.trans_b).mT.contiguous()
+        c: Tensor = self._product(a.expand(batch, -1, -1, -1), b.expand(batch, -1, -1, -1))
         for _ in range(4 - rank):
             c = c.squeeze(0)
         return c
+
+    def _product(self, a: Tensor, b: Tensor) -> Any:
+        tables = list(self._storage.tables.on(a.device))
+        if self.mode == "sdd":
+            a, b = a.mT if self.trans_a else a, b if self.trans_b else b.mT
+            return call_operator("MatMul", _sdd, a, b, tables, self.block)
+        if self.mode == "dsd":
+            b = b.mT if self.trans_b else b
+            return call_operator("MatMul", _dsd, a, b, tables, self.trans_a)
+        a = a if self.trans_a else a.mT
+        return call_operator("MatMul", _dsd, b, a, tables, not self.trans_b).mT.contiguous()
 
     def _check(self, a: Tensor, b: Tensor) -> None:
         storage = self._storage
