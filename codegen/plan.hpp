@@ -75,6 +75,8 @@ struct Plan {
   std::vector<ScratchPlan> scratch;
   int slots = 0;
   std::vector<Launch> launches;
+  /// Whether the process needs request_amx() to run it.
+  bool uses_amx = false;
 
   [[nodiscard]] std::size_t record_size() const { return computed.size() + inputs.size(); }
 };

@@ -31,7 +31,7 @@ void fields(auto& io, Is<Launch> auto& x) {
      x.has_counter);
 }
 void fields(auto& io, Is<Plan> auto& x) {
-  io(x.host, x.computed, x.inputs, x.scratch, x.slots, x.launches);
+  io(x.host, x.computed, x.inputs, x.scratch, x.slots, x.launches, x.uses_amx);
 }
 
 struct Writer {

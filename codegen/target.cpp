@@ -2,8 +2,12 @@
 
 #include <cpuid.h>
 #include <fmt/format.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <array>
+#include <atomic>
 #include <vector>
 
 #include "kiln/detail/text.hpp"
@@ -37,7 +41,9 @@ constexpr std::size_t shared_kib_of_any_gpu = 48;
 struct CpuidLeaf {
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
 
-  explicit CpuidLeaf(unsigned leaf) { __get_cpuid_count(leaf, 0, &eax, &ebx, &ecx, &edx); }
+  explicit CpuidLeaf(unsigned leaf, unsigned subleaf = 0) {
+    __get_cpuid_count(leaf, subleaf, &eax, &ebx, &ecx, &edx);
+  }
 };
 
 bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
@@ -48,6 +54,19 @@ unsigned saved_register_state() {
   unsigned high = 0;
   asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
   return low;
+}
+
+// The headers of older systems and compilers lack these names.
+constexpr long arch_get_xcomp_supp = 0x1021, arch_req_xcomp_perm = 0x1023;
+constexpr long xfeature_tile_data = 18;
+constexpr unsigned amx_bf16_bit = 1U << 22, amx_tile_bit = 1U << 24, avx512_bf16_bit = 1U << 5;
+
+bool offers_amx() {
+  std::uint64_t features = 0;
+  return has_all(CpuidLeaf(7).edx, amx_tile_bit | amx_bf16_bit) &&
+         has_all(CpuidLeaf(7, 1).eax, avx512_bf16_bit) &&
+         syscall(SYS_arch_prctl, arch_get_xcomp_supp, &features) == 0 &&
+         (features >> xfeature_tile_data & 1) != 0;
 }
 
 int detect_level() {
@@ -66,12 +85,12 @@ int detect_level() {
   const bool v4 =
       v3 && has_all(saved_register_state(), zmm_state) &&
       has_all(structured, bit_AVX512F | bit_AVX512BW | bit_AVX512CD | bit_AVX512DQ | bit_AVX512VL);
-  return 1 + int{v2} + int{v3} + int{v4};
+  return 1 + int{v2} + int{v3} + int{v4} + int{v4 && offers_amx()};
 }
 
-int host_level() {
+std::atomic<int>& host_level() {
   // cpuid traps to the hypervisor in a virtual machine, which takes microseconds.
-  static const int level = detect_level();
+  static std::atomic<int> level = detect_level();
   return level;
 }
 
@@ -81,7 +100,7 @@ Target Target::parse(std::string_view name) {
   if (name == "cpu") return host_cpu();
   if (name == "sm_90") return for_gpu(9, 0);
 
-  std::vector<Target> known{{Kind::cpu, 2}, {Kind::cpu, 3}, {Kind::cpu, 4}};
+  std::vector<Target> known{{Kind::cpu, 2}, {Kind::cpu, 3}, {Kind::cpu, 4}, {Kind::cpu, amx_level}};
   for (const Architecture& gpu : architectures) known.push_back({Kind::cuda, gpu.sm});
   std::string choices = "cpu";
   for (const Target& target : known) {
@@ -102,12 +121,13 @@ Target Target::host_cpu() {
 }
 
 std::string Target::name() const {
+  if (has_amx()) return "x86-64-v4-amx";
   if (kind == Kind::cpu) return fmt::format("x86-64-v{}", level);
   // Hopper's tensor-core instructions exist only under the suffix, and every 9.0 device runs it.
   return fmt::format("sm_{}{}", level, level == 90 ? "a" : "");
 }
 
-int Target::vector_bits() const { return kind == Kind::cpu ? 32 << level : 128; }
+int Target::vector_bits() const { return kind == Kind::cpu ? 32 << std::min(level, 4) : 128; }
 
 bool Target::runs_on_host() const { return kind == Kind::cpu && level <= host_level(); }
 
@@ -117,6 +137,16 @@ std::size_t Target::max_shared_memory() const {
     if (gpu.sm == level) return gpu.shared_kib * 1024;
   }
   return shared_kib_of_any_gpu * 1024;
+}
+
+bool request_amx() {
+  static const bool is_granted = [] {
+    if (host_level() < Target::amx_level) return false;
+    if (syscall(SYS_arch_prctl, arch_req_xcomp_perm, xfeature_tile_data) == 0) return true;
+    host_level() = Target::amx_level - 1;
+    return false;
+  }();
+  return is_granted;
 }
 
 }  // namespace kiln::codegen

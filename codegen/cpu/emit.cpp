@@ -1,6 +1,7 @@
 #include "codegen/cpu/emit.hpp"
 
 #include "codegen/cpu/each.hpp"
+#include "codegen/cpu/tiles/amx.hpp"
 #include "codegen/cpu/tiles/grid.hpp"
 #include "ir/reduction.hpp"
 
@@ -48,8 +49,9 @@ std::string emit(const ir::Program& program, const Target& target, Plan& plan) {
   std::set<std::string> declarations;
   std::string text;
   for (std::size_t i = 0; i < program.stages.size(); ++i) {
-    text += emit_stage(program.kernel, program.stages[i], target, plan.launches[i], declarations) +
-            "\n";
+    const ir::Stage& stage = program.stages[i];
+    text += emit_stage(program.kernel, stage, target, plan.launches[i], declarations) + "\n";
+    plan.uses_amx |= stage.is_grid() && uses_amx(program.kernel, stage.parallel_op(), target);
   }
   return text + fmt::format("{}\n", fmt::join(declarations, "\n"));
 }

@@ -16,7 +16,7 @@ namespace kiln::codegen::cpu {
 using StageFunction = void (*)(const std::uint64_t* record, void* local, std::int64_t first,
                                std::int64_t end);
 
-/// Fills in the geometry of the plan's launches.
+/// Fills in the geometry of the plan's launches, and whether it uses AMX.
 std::string emit(const ir::Program& program, const Target& target, Plan& plan);
 
 }  // namespace kiln::codegen::cpu

@@ -103,8 +103,10 @@ class Compilation {
     LLVMTargetRef x86 = nullptr;
     char* message = nullptr;
     check(api_.LLVMGetTargetFromTriple(triple, &x86, &message), message, "find a target for");
-    return api_.LLVMCreateTargetMachine(x86, triple, target_.name().c_str(), "",
-                                        LLVMCodeGenLevelDefault, LLVMRelocPIC, LLVMCodeModelSmall);
+    const std::string cpu = target_.has_amx() ? "x86-64-v4" : target_.name();
+    const char* features = target_.has_amx() ? "+amx-tile,+amx-bf16,+avx512bf16" : "";
+    return api_.LLVMCreateTargetMachine(x86, triple, cpu.c_str(), features, LLVMCodeGenLevelDefault,
+                                        LLVMRelocPIC, LLVMCodeModelSmall);
   }
 
   [[nodiscard]] std::string data_layout() const {

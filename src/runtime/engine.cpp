@@ -148,6 +148,17 @@ std::string Engine::describe_entry(const cache::Key& key) {
 
 const Binary& Engine::binary(const ir::Kernel& kernel, const ir::Specialization& specialization,
                              Device device) {
+  const Binary& best = find_binary(kernel, specialization, device);
+  if (!best.plan().uses_amx || codegen::request_amx()) return best;
+  warn_once(
+      "Linux refused this process AMX, as it does if a thread has a small sigaltstack; kernels "
+      "run as on x86-64-v4");
+  // The refusal has lowered the host's level, and so changed the key.
+  return find_binary(kernel, specialization, device);
+}
+
+const Binary& Engine::find_binary(const ir::Kernel& kernel,
+                                  const ir::Specialization& specialization, Device device) {
   const cuda::Driver* gpu = device.kind == Device::Kind::cuda ? &driver() : nullptr;
   Search search(*this, kernel, specialization, gpu, device.index);
   Slot& slot = slot_of(search.key());

@@ -83,6 +83,8 @@ class Engine {
 
   const cuda::Driver& open_driver();
 
+  const Binary& find_binary(const ir::Kernel& kernel, const ir::Specialization& specialization,
+                            Device device);
   Slot& slot_of(const cache::Key& key);
   cache::Entry compile(const ir::Kernel& kernel, const ir::Specialization& specialization,
                        const codegen::Target& target, const cuda::Driver* for_driver);

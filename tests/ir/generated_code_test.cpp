@@ -35,6 +35,29 @@ TEST_CASE("generated code carries the lines of the kernel's text") {
   CHECK_THAT(source_of(kernel, Target::parse("x86-64-v3")), contains("; b.kiln:4\n"));
 }
 
+TEST_CASE("only a bf16 dot in multiples of 16 uses AMX, and only on a target that has it") {
+  const auto [name, dtype, rows, depth, is_on_amx] = GENERATE(
+      table<const char*, DType, int, int, bool>({{"x86-64-v4-amx", DType::bf16, 16, 48, true},
+                                                 {"x86-64-v4-amx", DType::bf16, 4, 32, false},
+                                                 {"x86-64-v4-amx", DType::bf16, 16, 8, false},
+                                                 {"x86-64-v4-amx", DType::f16, 16, 32, false},
+                                                 {"x86-64-v4", DType::bf16, 16, 32, false}}));
+  const Target target = Target::parse(name);
+  if (const std::string why = why_no_compiler(target); !why.empty()) SKIP_TEST(why);
+  const ir::Kernel kernel = parse(fmt::format(
+      "kernel k<T: f16 | bf16>(a: f32[n, n], b: T[n, n], y: out f32[n, n]) {{ grid p in 1 {{\n"
+      "  let r, c = row_index({0}), column_index(16)\n"
+      "  y[r, c] = dot(T(a[r, column_index({1})]), b[row_index({1}), c]) }} }}",
+      rows, depth));
+  const auto [plan, source] = codegen::generate(lower(kernel, plain_call(kernel, dtype)), target);
+  CHECK(plan.uses_amx == is_on_amx);
+  const std::string assembly = codegen::build(source, target, {}, true).assembly;
+  for (const char* instruction : {"ldtilecfg", "vcvtne2ps2bf16", "tdpbf16ps", "tilerelease"}) {
+    INFO(fmt::format("{} in {} x {} of {} on {}", instruction, rows, depth, name_of(dtype), name));
+    CHECK((assembly.find(instruction) != std::string::npos) == is_on_amx);
+  }
+}
+
 TEST_CASE("names that mean something to a compiler are only names") {
   const Target target = Target::parse(GENERATE("x86-64-v3", "sm_86"));
   if (const std::string why = why_no_compiler(target); !why.empty()) SKIP_TEST(why);

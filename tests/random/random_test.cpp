@@ -78,10 +78,11 @@ class Comparison {
     }
   }
 
-  /// The levels below this machine's.
+  /// The levels with narrower vectors than this machine's.
   static Comparison of_older_cpus() {
     Comparison result({});
     for (Target target = Target::host_cpu(); --target.level >= 2;) {
+      if (target.vector_bits() == Target::host_cpu().vector_bits()) continue;
       const Backend backend(Backend::Kind::cpu);
       Access::of(backend.runtime().kernel("sgd")).engine().use_cpu_target(target);
       result.rivals_.push_back({target.name(), backend});

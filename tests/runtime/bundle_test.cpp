@@ -103,6 +103,10 @@ TEST_CASE("a CPU takes the highest level that it can run, and never a higher one
   call_at(newest, 4);
   CHECK_THAT(newest.log, contains("(target: x86-64-v4 -> x86-64-v3)") && !contains("warning"));
 
+  Server without_amx(build("@a:copy T=i32", {{.level = 3}}, true));
+  call_at(without_amx, Target::amx_level);
+  CHECK_THAT(without_amx.log, contains("(target: x86-64-v4-amx -> x86-64-v3)"));
+
   Server older(build("@a:copy T=i32", {{.level = 4}}));
   call_at(older, 3);
   CHECK_THAT(older.log, contains("a slower fallback") && contains("x86-64-v3 -> x86-64-v2"));

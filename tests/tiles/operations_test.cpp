@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "codegen/target.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/tiles/harness.hpp"
 
@@ -182,6 +183,11 @@ TEST_CASE("dot takes operands from memory, from arithmetic and transposed") {
   }
   snippets.push_back({forms[0].name, forms[0].body, 16, 16, DType::bf16, Layout::misaligned});
   snippets.push_back({forms[1].name, forms[1].body, 32, 32, DType::bf16, Layout::transposed});
+  // Only AMX treats bf16 apart from f16. At 48, its blocks and its depth are both ragged.
+  if (codegen::Target::host_cpu().has_amx()) {
+    for (const Snippet& form : forms)
+      snippets.push_back({form.name, form.body, 48, 48, DType::bf16});
+  }
   CHECK(failures_of(snippets) == 0);
 }
 

@@ -14,6 +14,7 @@ struct TileContext {
   /// To a vector, of any dtype.
   int lanes;
   int vector_registers;
+  bool uses_amx;
   Fusion fusion;
   Buffers buffers{lanes};
   /// The time of the operation that is being written.

@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "codegen/cpu/arithmetic.hpp"
+#include "codegen/cpu/tiles/amx.hpp"
 #include "codegen/cpu/tiles/dot.hpp"
 #include "codegen/cpu/tiles/reduce.hpp"
 #include "codegen/cpu/tiles/sweep.hpp"
@@ -50,7 +51,9 @@ class GridEmitter {
     f_.mark(op.location);
     if (op.code == Opcode::write) return emit_write(context_, op);
     const Buffer result = buffer_for(op);
-    if (op.code == Opcode::dot) {
+    if (context_.uses_amx && suits_amx(kernel_, op)) {
+      emit_amx_dot(context_, result, op);
+    } else if (op.code == Opcode::dot) {
       emit_dot(context_, result, op);
     } else if (is_row_reduction(op.code) || is_column_reduction(op.code)) {
       emit_reduction(context_, result, op);
@@ -201,11 +204,14 @@ std::int64_t emit_grid(const ir::Kernel& kernel, const Op& grid, const Target& t
                       .scalars = scalars,
                       .lanes = target.vector_bits() / 32,
                       .vector_registers = target.level >= 4 ? 32 : 16,
+                      .uses_amx = uses_amx(kernel, grid, target),
                       .fusion = Fusion(kernel, body)};
+  if (context.uses_amx) configure_amx(function);
   function.count({{DType::i64}, "%first"}, {{DType::i64}, "%end"}, 1, [&](const Operand& program) {
     scalars.bind(body.arguments[0], function.convert("trunc", program, DType::u32));
     GridEmitter(context).emit(body);
   });
+  if (context.uses_amx) release_amx(function);
   return context.buffers.bytes();
 }
 
