@@ -27,19 +27,31 @@ Value unsigned_quotient(Value dividend, Value divisor, Builder& b) {
                                        b.apply(Opcode::subtract, {bits, first_shift})});
 }
 
+/// The same for an i32, by the size of the divisor.
+Value signed_quotient(Value dividend, Value divisor, Builder& b) {
+  const auto u64 = [&](int value) { return b.integer(value, DType::u64); };
+  const Value size = b.cast(b.cast(b.apply(Opcode::abs, {divisor}), DType::u32), DType::u64);
+  const Value below = b.apply(Opcode::max, {b.apply(Opcode::subtract, {size, u64(1)}), u64(1)});
+  const Value shift = b.apply(Opcode::subtract, {u64(63), b.apply(Opcode::leading_zeros, {below})});
+  const Value power = b.apply(Opcode::shift_left, {u64(1), b.apply(Opcode::add, {shift, u64(32)})});
+  // The cast takes 2^32 from the factor, and adding the dividend makes up for that.
+  const Value factor =
+      b.cast(b.apply(Opcode::add, {b.apply(Opcode::divide, {power, size}), u64(1)}), DType::i32);
+
+  const Value high =
+      b.apply(Opcode::add, {b.apply(Opcode::multiply_high, {dividend, factor}), dividend});
+  return b.apply(Opcode::subtract,
+                 {b.apply(Opcode::shift_right, {high, b.cast(shift, DType::i32)}),
+                  b.apply(Opcode::shift_right, {dividend, b.integer(31, DType::i32)})});
+}
+
 Value quotient(Value dividend, Value divisor, DType dtype, Builder& b) {
-  const auto size = [&](Value value) {
-    return is_signed(dtype) ? b.cast(b.apply(Opcode::abs, {value}), DType::u32) : value;
-  };
   // 0 for a divisor of 0, which makes the quotient 0 as well.
-  const auto sign = [&](Value value) {
-    const Value at_most_one = b.apply(Opcode::min, {value, b.integer(1, dtype)});
-    return is_signed(dtype) ? b.apply(Opcode::max, {at_most_one, b.integer(-1, dtype)})
-                            : at_most_one;
-  };
-  Value result = b.cast(unsigned_quotient(size(dividend), size(divisor), b), dtype);
-  result = b.apply(Opcode::multiply, {result, sign(divisor)});
-  return is_signed(dtype) ? b.apply(Opcode::multiply, {result, sign(dividend)}) : result;
+  const Value at_most_one = b.apply(Opcode::min, {divisor, b.integer(1, dtype)});
+  if (dtype == DType::u32)
+    return b.apply(Opcode::multiply, {unsigned_quotient(dividend, divisor, b), at_most_one});
+  return b.apply(Opcode::multiply, {signed_quotient(dividend, divisor, b),
+                                    b.apply(Opcode::max, {at_most_one, b.integer(-1, dtype)})});
 }
 
 }  // namespace

@@ -118,6 +118,27 @@ TEST_CASE("every operation agrees with the interpreter on every pair of special 
   CHECK(count_failures(all_tables, table_number, Comparison(Backend::compiled())) == 0);
 }
 
+TEST_CASE("an i32 divides by a scalar as in C, but for 0 and overflow", "[run]") {
+  std::vector<std::int32_t> values{0, 3, 7, 641, 1'000'000'007, INT32_MAX};
+  for (int bit = 1; bit < 31; ++bit)
+    values.insert(values.end(), {(1 << bit) - 1, 1 << bit, (1 << bit) + 1});
+  for (const std::int32_t value : std::vector(values)) values.push_back(-value);
+  values.push_back(INT32_MIN);
+  for (const Backend& backend : Backend::compiled()) {
+    const Kernel kernel = backend.runtime().parse(
+        "kernel k(x: i32[n], y: out i32[n], d: i32) { each i in n { y[i] = x[i] / d } }");
+    const Memory x = backend.upload(values), y = backend.zeros<std::int32_t>(values.size());
+    for (const std::int64_t divisor : values) {
+      kernel({x.tensor(DType::i32), y.tensor(DType::i32), divisor});
+      std::vector<std::int32_t> expected;
+      for (const std::int32_t value : values)
+        expected.push_back(divisor == 0 ? 0 : static_cast<std::int32_t>(value / divisor));
+      INFO(backend.name() << ", divisor " << divisor);
+      REQUIRE(y.download<std::int32_t>() == expected);
+    }
+  }
+}
+
 TEST_CASE("random kernels agree with the interpreter", "[run]") {
   CHECK(count_failures(chosen_seeds(), random_trial, Comparison(Backend::compiled())) == 0);
 }
