@@ -140,8 +140,14 @@ class EachEmitter {
   /// Neighbouring accesses share one test, so that their loads are in flight together.
   void emit_streams(const std::vector<const Op*>& streams) {
     if (streams.empty()) return;
+    std::map<Value, std::string> words;
     for (const Op* op : streams) {
-      if (op->code == Opcode::stream_read) code_.declare(op->result(), geometry_.lanes);
+      if (op->code != Opcode::stream_read) continue;
+      const Value read = op->result();
+      code_.declare(read, geometry_.lanes);
+      if (size_of(kernel_.dtype(read)) >= 4) continue;
+      words[read] = code_.fresh_name("words");
+      out_.line("Words<{}, {}> {};", code_.type(read), geometry_.lanes, words[read]);
     }
     out_.open("if (lanes.is_packed)");
     for (const Op* op : streams) {
@@ -149,7 +155,10 @@ class EachEmitter {
       const bool is_read = op->code == Opcode::stream_read;
       const std::string array = array_of(is_read ? op->result() : op->operands[1]);
       code_.mark(op->location);
-      if (is_read) {
+      if (is_read && words.contains(op->result())) {
+        out_.line("{} = read_words<{}, {}>({}, lanes);", words[op->result()],
+                  code_.type(op->result()), geometry_.lanes, address);
+      } else if (is_read) {
         out_.line("read_packed({}, {}, lanes);", array, address);
       } else {
         out_.line("write_packed({}, lanes, {});", address, array);
@@ -160,7 +169,9 @@ class EachEmitter {
     out_.line("if (!is_live(lanes, lane)) continue;");
     for (const Op* op : streams) code_.emit(*op);
     out_.close();
+    for (const auto& [read, name] : words) out_.line("{} = pack({});", name, code_.name(read));
     out_.close();
+    for (const auto& [read, name] : words) out_.line("unpack({}, {});", code_.name(read), name);
   }
 
   std::string array_of(Value value) {
@@ -211,19 +222,22 @@ class EachEmitter {
 
 }  // namespace
 
-// A thread moves 16 bytes of the narrowest stream, or 8 of a stream of bytes. A join, or a branch
-// before its streams, costs it the same however many lanes it has, so there it takes more: most of
-// all if it only reads, since memory then idles while it joins.
+// A thread moves 16 bytes of the narrowest stream, or 8 of a stream of bytes beside one of words. A
+// join, or a branch before its streams, costs it the same however many lanes it has, so there it
+// takes more: most of all if it only reads, since memory then idles while it joins.
 EachGeometry geometry_of(const ir::Kernel& kernel, const Op& each) {
   const bool branches = std::ranges::any_of(each.blocks[0].ops, [](const Op& op) {
     return !op.blocks.empty() && contains(op, ir::is_stream);
   });
   int lanes = joins_lanes(each) || branches ? 8 : 4;
   int widest = 0;
+  bool has_bytes = false;
   for (const auto& [address, size] : streams_of(kernel, each)) {
     if (size < 4) lanes = 8;
     widest = std::max(widest, size);
+    has_bytes |= size == 1;
   }
+  if (has_bytes && widest <= 2) lanes = 16;
   const bool writes = contains(each, [](const Op& op) {
     return op.code == Opcode::stream_write || op.code == Opcode::write;
   });

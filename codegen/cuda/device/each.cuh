@@ -28,6 +28,31 @@ struct __align__(sizeof(T) * count < 16 ? sizeof(T) * count : 16) Packet {
   typename Stored<T>::type lane[count];
 };
 
+// Lanes of 8 or 16 bits, as memory holds them. They stay in these words until the paths of packed
+// and other lanes have met, since each costs an instruction to take out.
+template <class T, int count>
+using Words = Packet<u32, sizeof(T) * count / 4>;
+
+template <class T, int count>
+INLINE Words<T, count> pack(const T (&x)[count]) {
+  Words<T, count> words;
+  UNROLL for (int k = 0; k < sizeof(T) * count / 4; ++k) {
+    const T* own = x + k * (4 / sizeof(T));
+    const u16 low = sizeof(T) == 2 ? own[0] : u8(own[0]) | u8(own[1]) << 8;
+    const u16 high = sizeof(T) == 2 ? own[1] : u8(own[2]) | u8(own[3]) << 8;
+    asm("mov.b32 %0, {%1, %2};" : "=r"(words.lane[k]) : "h"(low), "h"(high));
+  }
+  return words;
+}
+
+template <class T, int count>
+INLINE void unpack(T (&x)[count], const Words<T, count>& words) {
+  UNROLL for (int lane = 0; lane < count; ++lane) {
+    const int byte = lane * sizeof(T);
+    x[lane] = typename Stored<T>::type(words.lane[byte / 4] >> byte % 4 * 8);
+  }
+}
+
 template <class T, int count>
 INLINE void read_packed(T (&to)[count], const char* base, const Lanes& lanes) {
   const auto packet = *reinterpret_cast<const Packet<T, count>*>(base + lanes.first * sizeof(T));
@@ -35,10 +60,20 @@ INLINE void read_packed(T (&to)[count], const char* base, const Lanes& lanes) {
 }
 
 template <class T, int count>
+INLINE Words<T, count> read_words(const char* base, const Lanes& lanes) {
+  return *reinterpret_cast<const Words<T, count>*>(base + lanes.first * sizeof(T));
+}
+
+template <class T, int count>
 INLINE void write_packed(char* base, const Lanes& lanes, const T (&from)[count]) {
-  Packet<T, count> packet;
-  UNROLL for (int lane = 0; lane < count; ++lane) packet.lane[lane] = from[lane];
-  *reinterpret_cast<Packet<T, count>*>(base + lanes.first * sizeof(T)) = packet;
+  char* to = base + lanes.first * sizeof(T);
+  if constexpr (sizeof(T) < 4) {
+    *reinterpret_cast<Words<T, count>*>(to) = pack(from);
+  } else {
+    Packet<T, count> packet;
+    UNROLL for (int lane = 0; lane < count; ++lane) packet.lane[lane] = from[lane];
+    *reinterpret_cast<Packet<T, count>*>(to) = packet;
+  }
 }
 
 // The last member of a list whose first block is not past this one.
