@@ -9,6 +9,7 @@ A kernel takes torch, NumPy, CuPy or any DLPack tensors, and works on them in pl
 import functools as _functools
 import os as _os
 from collections.abc import Iterable as _Iterable
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from kiln import _core
 from kiln._errors import ArgumentError, CompileError, DeviceError, Error
@@ -25,9 +26,6 @@ __all__ = [
     "stats",
 ]
 __version__ = _core.version()
-
-_library_kernel = _functools.cache(_core.kernel)
-
 
 _Path = str | _os.PathLike[str]
 _bundles_in_memory: list[bytes] = []
@@ -61,7 +59,12 @@ def _as_variable(value: _Path | int | None) -> bytes | str:
 
 def kernel(name: str) -> _core.Kernel:
     """A kernel of Kiln's library, such as "adamw"."""
-    return _library_kernel(name)
+    return _core.kernel(name)
+
+
+if not _TYPE_CHECKING:
+    # As a decorator, this would hide the parameter's type.
+    kernel = _functools.cache(kernel)
 
 
 def load(path: str | _os.PathLike[str], name: str | None = None) -> _core.Kernel:
