@@ -63,6 +63,8 @@ struct Launch {
   bool is_persistent = false;
   /// Whether the last of `member` is the address of a u32 that must be 0 at the start.
   bool has_counter = false;
+  /// Whether it waits for the stream's earlier kernel itself, and so may start before that ends.
+  bool starts_early = false;
 
   [[nodiscard]] bool is_parallel() const { return number % 2 == 1; }
 };

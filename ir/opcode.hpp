@@ -111,6 +111,7 @@ enum class Nature : std::uint8_t {
   X(write, "write", internal, effect, 4, all_dtypes, 0)                         \
   X(stream_read, "stream_read", internal, reading, 1, all_dtypes, 0)            \
   X(stream_write, "stream_write", internal, effect, 2, all_dtypes, 0)           \
+  X(any_above, "any_above", internal, tile, 3, all_dtypes, 0)                   \
   X(barrier, "barrier", internal, effect, 0, all_dtypes, 0)
 
 /// 16-bit floats are left out: their sums would round at every step.

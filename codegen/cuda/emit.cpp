@@ -63,6 +63,7 @@ class StageEmitter {
     out_.line("extern \"C\" __global__ void __launch_bounds__({}{})", launch_.threads,
               grid_ != nullptr && grid_->layout.is_accumulator ? ", 1" : "");
     out_.open("{}(const __grid_constant__ Arguments{} arguments)", launch_.function, stage_.number);
+    if (launch_.starts_early) out_.line("await_earlier_kernel();");
     unpack(stage_.shared_inputs, "arguments");
     if (stage_.is_parallel()) {
       emit_parallel();
@@ -74,7 +75,7 @@ class StageEmitter {
 
  private:
   void choose_geometry() {
-    launch_.threads = scalar_threads;
+    launch_.threads = stage_.totals.empty() ? scalar_threads : int{ir::reduction_width};
     if (stage_.is_parallel()) {
       const EachGeometry geometry = geometry_of(kernel_, stage_.parallel_op());
       launch_.threads = geometry.threads;
@@ -136,15 +137,31 @@ class StageEmitter {
     emit_each(kernel_, stage_, code_, out_);
   }
 
-  void emit_scalar() {
+  /// Each thread is one accumulator of ir/reduction.hpp. The bandwidth of one processor limits
+  /// this, so one pass reads all the totals' words.
+  void join_chunks() {
     for (const ir::Total& total : stage_.totals) {
       const DType dtype = kernel_.dtype(total.value);
-      out_.line("const {} {} = join_chunks<{}, {}>({} + {}, {}, {}, {}, {});", name_of(dtype),
-                code_.name(total.value), ir::reduction_width, scalar_threads,
-                code_.text(stage_.partials), 8 * total.index, code_.text(stage_.partial_count),
-                stage_.words_per_chunk, literal(identity_of(total.combiner, dtype)),
-                combiner(total.combiner, dtype));
+      out_.line("{} {} = {};", name_of(dtype), code_.name(total.value),
+                literal(identity_of(total.combiner, dtype)));
     }
+    out_.open("_Pragma(\"unroll 8\") for (i64 chunk = threadIdx.x; chunk < {}; chunk += {})",
+              code_.text(stage_.partial_count), ir::reduction_width);
+    for (const ir::Total& total : stage_.totals) {
+      const DType dtype = kernel_.dtype(total.value);
+      out_.line("{0} = {1}({0}, read<{2}>({3} + 8 * (chunk * {4} + {5}), 0, true));",
+                code_.name(total.value), combiner(total.combiner, dtype), name_of(dtype),
+                code_.text(stage_.partials), stage_.words_per_chunk, total.index);
+    }
+    out_.close();
+    for (const ir::Total& total : stage_.totals) {
+      out_.line("{0} = join_across_block<{1}>({0}, {2});", code_.name(total.value),
+                ir::reduction_width, combiner(total.combiner, kernel_.dtype(total.value)));
+    }
+  }
+
+  void emit_scalar() {
+    if (!stage_.totals.empty()) join_chunks();
     const bool last_goes_alone = is_list_ && stage_.writes_shared;
     if (last_goes_alone) {
       out_.open("for (int alone = 0; alone < 2; ++alone, __syncthreads())");
@@ -153,7 +170,8 @@ class StageEmitter {
     } else {
       out_.line("const int first = 0, end = {};", is_list_ ? "arguments.count" : "1");
     }
-    out_.open("for (int member = first + threadIdx.x; member < end; member += {})", scalar_threads);
+    out_.open("for (int member = first + threadIdx.x; member < end; member += {})",
+              launch_.threads);
     unpack_member();
     code_.emit(stage_.body);
     out_.close();
@@ -194,6 +212,7 @@ std::string emit(const ir::Program& program, Plan& plan) {
     std::optional<tiles::GridPlan> grid;
     if (stage.is_grid()) {
       describe_launch(grid.emplace(tiles::plan_grid(program, stage)), plan, plan.launches[i]);
+      plan.launches[i].starts_early = program.sm >= 90;
       include(grid->is_hopper ? "hopper.cuh" : "portable.cuh");
     }
     StageEmitter(program, stage, grid ? &*grid : nullptr, plan.launches[i], out).run();

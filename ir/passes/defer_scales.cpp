@@ -20,9 +20,13 @@ class Deferrer {
   explicit Deferrer(Kernel& kernel) : kernel_(kernel), definitions_(kernel) {}
 
   /// The operations that this leaves unused are dead code afterwards.
-  bool expand(const Op& op, Builder& builder) {
+  bool expand(Op& op, Builder& builder) {
     if (op.code == Opcode::require) note_positive(op.operands[0]);
     note_products(op);
+    if (op.code == Opcode::any_above) {
+      if (const Scaled* x = scaled(op.operands[0]))
+        op.operands = {x->tile, x->factor, op.operands[2]};
+    }
     if (op.results.size() != 1 || kernel_.dtype(op.result()) != DType::f32) return false;
     const std::vector<Value>& in = op.operands;
     switch (op.code) {
@@ -124,7 +128,7 @@ class Deferrer {
 Kernel defer_scales(Kernel kernel) {
   Deferrer deferrer(kernel);
   rewrite(kernel, kernel.body,
-          [&](const Op& op, Builder& builder) { return deferrer.expand(op, builder); });
+          [&](Op& op, Builder& builder) { return deferrer.expand(op, builder); });
   return kernel;
 }
 

@@ -21,6 +21,11 @@ Kernel remove_debugging(Kernel kernel);
 /// Leaves each grid one index, from which its body works out the others.
 Kernel flatten_grids(Kernel kernel);
 
+/// Skips each `select` by `row_max(x) > bound` while no row has such a rise, as in most steps of an
+/// online softmax. `any_above(x, factor, bound)` tells whether some place has x * factor > bound,
+/// for a positive factor. Each warp may answer it for its own rows, so this pass is for GPUs.
+Kernel guard_rises(Kernel kernel);
+
 /// Carries a positive scalar factor of a tile past masks and row maxima, into the multiply-add that
 /// uses the tile, where it costs nothing. This rounds differently, so it is only for tiles computed
 /// from a `dot`, whose last bits differ between targets anyway.

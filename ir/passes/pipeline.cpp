@@ -25,6 +25,7 @@ Program lower(Kernel kernel, const Specialization& specialization, const Observe
   kernel = remove_debugging(std::move(kernel));
   if (kernel.is_tiled()) {
     kernel = flatten_grids(std::move(kernel));
+    if (specialization.sm != 0) kernel = guard_rises(std::move(kernel));
     kernel = defer_scales(std::move(kernel));
     kernel = guard_masks(std::move(kernel));
   }

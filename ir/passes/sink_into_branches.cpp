@@ -10,7 +10,7 @@ namespace {
 
 bool may_sink(const Kernel& kernel, const Op& op) {
   if (op.results.size() != 1 || !kernel.shape(op.result()).is_tile()) return false;
-  if (op.code != Opcode::read) return is_arithmetic(op.code);
+  if (op.code != Opcode::read) return is_arithmetic(op.code) || op.code == Opcode::row_max;
   const Parameter& tensor = kernel.parameters[op.parameter];
   return tensor.kind == Parameter::Kind::tensor && !tensor.is_written;
 }

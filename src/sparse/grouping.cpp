@@ -107,13 +107,14 @@ Partition cut_into_groups(const Side& side, const Units& order) {
 
 struct Group {
   Units own;
-  std::int32_t start = 0, full = 0, entries = 0;
+  std::int32_t start = 0, full = 0, entries = 0, extent = 0;
 };
 
 /// Appends the list of what `own` sees to `lists`.
 Group list_group(const Side& side, const Units& own, Units& lists) {
   const std::int64_t start = std::ssize(lists);
   Units partial;
+  std::int32_t end_block = 0;
   for (std::int32_t word = 0; word < std::ssize(side.sets[0]); ++word) {
     std::uint64_t any = 0;
     for (const std::int32_t unit : own) any |= side.seen_by(unit)[word];
@@ -123,6 +124,7 @@ Group list_group(const Side& side, const Units& own, Units& lists) {
       for (std::size_t i = 0; i < own.size(); ++i) {
         bits |= static_cast<std::int32_t>(side.seen_by(own[i])[word] >> bit & 1) << i;
       }
+      end_block = word * 64 + bit + 1;
       Units& list = bits == (1 << own.size()) - 1 ? lists : partial;
       for (std::int32_t i = 0; i < side.block_units; ++i) {
         list.push_back(((word * 64 + bit) * side.block_units + i) << 8 | bits);
@@ -136,7 +138,8 @@ Group list_group(const Side& side, const Units& own, Units& lists) {
     throw ArgumentError("the layout has too many live blocks: its lists pass 2^31 entries");
   }
   return {own, static_cast<std::int32_t>(start), full,
-          full + static_cast<std::int32_t>(partial.size())};
+          full + static_cast<std::int32_t>(partial.size()),
+          static_cast<std::int32_t>(end_block * unit_tokens * side.block_units)};
 }
 
 std::vector<Group> groups_of(const Side& side, Units& lists) {
@@ -183,7 +186,8 @@ std::pair<Table, Table> Layout::for_attention() const {
     for (Group& group : groups) {
       group.own.resize(group_units, no_unit);
       records.values.insert(records.values.end(), group.own.begin(), group.own.end());
-      records.values.insert(records.values.end(), {group.start, group.full, group.entries, 0});
+      records.values.insert(records.values.end(),
+                            {group.start, group.full, group.entries, group.extent});
     }
   }
   return {std::move(records), Table{{std::ssize(lists)}, std::move(lists)}};

@@ -8,7 +8,7 @@
 //   8        where its list starts in block_units, a multiple of 8
 //   9        how many entries at the list's front are full: live for all of its own units
 //   10       the number of entries
-//   11       0
+//   11       one past the highest token in the list
 //
 // block_units holds the lists, and is never empty. A list has its full entries ascending, the
 // others ascending, and `no_unit << 8` up to a multiple of 8. An entry is `unit << 8 | bits`, where

@@ -50,12 +50,14 @@ void check_side(const Layout& layout, int side, std::int64_t head) {
     const auto record = record_of(groups, side, std::min(head, groups.shape[1] - 1), group);
     const auto own = record.first(8 - std::ranges::count(record.first(8), no_unit));
     const int start = record[8], full = record[9], count = record[10];
-    REQUIRE((std::ranges::is_sorted(record.first(8)) && start % 8 == 0 && record[11] == 0));
+    REQUIRE((std::ranges::is_sorted(record.first(8)) && start % 8 == 0));
     REQUIRE(start + (count + 7) / 8 * 8 <= std::ssize(units.values));
     const auto list = std::span(units.values).subspan(start, (count + 7) / 8 * 8);
     REQUIRE(std::ranges::is_sorted(list.first(full)));
     REQUIRE(std::ranges::is_sorted(list.subspan(full)));
     REQUIRE(std::ranges::count(list, no_unit << 8) == std::ssize(list) - count);
+    const int last = count > 0 ? std::ranges::max(list.first(count)) >> 8 : -1;
+    REQUIRE(record[11] == 16 * (last + 1));
     for (int i = 0; i < count; ++i) {
       const int bits = list[i] & 255;
       REQUIRE((bits != 0 && (bits == (1 << own.size()) - 1) == (i < full)));

@@ -160,6 +160,8 @@ TEST_CASE("dot takes operands from memory, from arithmetic and transposed") {
       {"operands gathered in runs",
        "let from = picks[p * 4 + d / 16] + d % 16\n"
        "y[r, c] = dot(a[from, e], b[picks[d / 8] + d % 8, c])"},
+      {"gathered runs that turn out to be adjacent",
+       "y[r, c] = dot(a[r, e], b[picks[d / 16] * (p + zero) + d / 16 * 16 + d % 16, c])"},
       {"a computed operand of two dots",
        "let x = T(f32(a[r, e]) + 1)\n"
        "y[r, c] = dot(transpose(x), b[d, c], dot(x, a[d, c]))"},
@@ -189,6 +191,43 @@ TEST_CASE("dot takes operands from memory, from arithmetic and transposed") {
       snippets.push_back({form.name, form.body, 48, 48, DType::bf16});
   }
   CHECK(failures_of(snippets) == 0);
+}
+
+TEST_CASE("the idioms of an online softmax keep their meaning") {
+  const auto loop = [](const std::string& first, const std::string& step) {
+    return "let q = a[r, e]; var top, total, x = f32(-9), f32(" + first +
+           "), f32(0)\n"
+           "for j in zero..3 + p {\n"
+           "  var s = dot(q, transpose(b[j * 16 + d, e])) * 2\n" +
+           step +
+           "\n  x = dot(T(clamp(s, -3, 3)), a[j * 16 + d, c], x)\n"
+           "}\ny[r, c] = x + top * 1000 + total";
+  };
+  CHECK(failures_of({
+            {"rare rises", loop("0",
+                                "let high = row_max(s); let rises = high > top + 20\n"
+                                "let gain = select(rises, f32(-1), 1)\n"
+                                "top = select(rises, high, top)\n"
+                                "total = fma(total, gain, row_sum(s))")},
+            {"a total that starts at 5, and one that the loop reads",
+             loop("5", "total += row_sum(s); top += row_sum(s * s); s += top")},
+            {"masks of columns",
+             loop("0",
+                  "let at = j * 64 + c\n"
+                  "s = select(at <= r + 50 and (r - 9 < at or at < 7) and r != 3, s, 1)\n"
+                  "s = select(c >= 2147483647 - r or (j + 33554430) * 64 + c > -r, s, -s)")},
+        }) == 0);
+}
+
+TEST_CASE("sixteen warps share a dot") {
+  CHECK(failures_of({{.name = "four groups",
+                      .body = "var x = f32(0); let q = a[r, e]\n"
+                              "for j in zero..3 {\n"
+                              "  let s = dot(q, transpose(b[j * 16 + row_index(64), e]))\n"
+                              "  x = dot(T(clamp(s, -3, 3)), a[j * 16 + row_index(64), c], x)\n"
+                              "}\ny[r, c] = x",
+                      .rows = 256,
+                      .schedule = "schedule warps = 16"}}) == 0);
 }
 
 TEST_CASE("a left operand from before a loop outlasts another of its shape in the loop") {

@@ -32,25 +32,9 @@ INLINE void join_in_pairs(T (&x)[count], Combine combine) {
   }
 }
 
-// The total of what `chunks` chunks left, `stride` words apart. A thread's accumulators lie a block
-// apart, so that a warp reads neighbours. The tree then crosses the threads first.
-template <int width, int threads, class T, class Combine>
-INLINE T join_chunks(const char* words, i64 chunks, int stride, T identity, Combine combine) {
-  constexpr int count = width / threads;
-  T totals[count];
-  UNROLL for (int lane = 0; lane < count; ++lane) totals[lane] = identity;
-  _Pragma("unroll 8") for (i64 first = threadIdx.x; first < chunks; first += width) {
-    UNROLL for (int lane = 0; lane < count; ++lane) {
-      const i64 chunk = first + lane * threads;
-      const T result = read<T>(words + 8 * stride * chunk, 0, chunk < chunks);
-      if (chunk < chunks) totals[lane] = combine(totals[lane], result);
-    }
-  }
-  UNROLL for (int lane = 0; lane < count; ++lane) {
-    T across[1] = {totals[lane]};
-    join_in_pairs<threads>(across, combine);
-    totals[lane] = across[0];
-  }
-  join_in_pairs<count>(totals, combine);
-  return totals[0];
+template <int threads, class T, class Combine>
+INLINE T join_across_block(T x, Combine combine) {
+  T lanes[1] = {x};
+  join_in_pairs<threads>(lanes, combine);
+  return lanes[0];
 }

@@ -3,6 +3,9 @@ extern __shared__ __align__(1024) char shared[];
 
 INLINE u32 shared_address(int offset) { return u32(__cvta_generic_to_shared(shared)) + offset; }
 
+// Until the stream's earlier kernel has ended, and its writes are visible. Needs sm_90.
+INLINE void await_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
 // The threads that hold tiles. A producer, if there is one, is not among them.
 template <int threads>
 INLINE void sync_threads() {
@@ -34,6 +37,23 @@ struct Layout {
   __device__ int past_first(int slot) const { return slot / run * (lanes * run) + slot % run; }
   __device__ int column(int slot) const { return past_first(slot) + thread % lanes * run; }
 };
+
+// Bit c says whether start + column < limit, or <= limit, for the column of an accumulator's slot
+// c.
+template <bool or_equal>
+INLINE u32 columns_below(i32 start, i32 limit, int thread) {
+  const int count = limit < start ? 0 : minimum(u32(limit) - u32(start), 128u) + or_equal;
+  const int own = maximum(count - thread % 4 * 2, 0);
+  u32 bits;
+  asm("bmsk.clamp.b32 %0, 0, %1;" : "=r"(bits) : "r"((own >> 3) * 2 + minimum(own & 7, 2)));
+  return bits;
+}
+
+// NVRTC would otherwise take the word apart, and test each part's bit.
+INLINE bool has_bit(u32 bits, int bit) {
+  asm("" : "+r"(bits));
+  return bits & 1u << bit;
+}
 
 // A tile in shared memory is panels of 128-byte rows, whose 16-byte pieces are swizzled so that
 // neither a row nor a column of them meets a bank twice.

@@ -45,7 +45,7 @@ void emit_bulk_add(const GridPlan& plan, const ir::Op& write, Fragments& fragmen
   out.open("if (thread % 32 == 0 && {})", is_inside);
   for (int panel = 0; panel < shape.columns / 32; ++panel) {
     out.line("add_box<{}>({} + band * 128, arguments.{}, {});", corner.size(),
-             buffer + panel * shape.rows * 128, map_name(plan, write),
+             buffer + panel * shape.rows * 128, map_name(plan, {&write, 16}),
              corner_text(write, panel * 32, [&](std::size_t axis) {
                return std::cmp_equal(axis, write.row_axis) ? "first_row" : code.text(corner[axis]);
              }));

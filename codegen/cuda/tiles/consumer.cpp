@@ -78,7 +78,8 @@ class Consumer final : public ProgramWriter {
     }
     rings_.await_tiles(op);
     if (const std::optional<Overlap> overlap = find_overlap(plan_, op)) {
-      return overlap->first != nullptr ? emit_delayed(op, *overlap) : emit_chained(op, *overlap);
+      overlap->first != nullptr ? emit_delayed(op, *overlap) : emit_chained(op, *overlap);
+      return fragments_.join_totals(op);
     }
     if (plan_.adds_in_bulk(op)) return emit_bulk_add(plan_, op, fragments_, out_);
     emit_plain(op);
@@ -162,7 +163,7 @@ class Consumer final : public ProgramWriter {
     flight.tickets = rings_.tickets_of(dot);
     for (Ticket& ticket : flight.tickets) {
       ticket.name = code().fresh_name("late");
-      out_.line("u32 {} = 0;", ticket.name);
+      out_.line("u32 {0} = 0, {0}_offset = 0;", ticket.name);
     }
     for (const std::size_t side : {0, 1}) {
       std::string& text = side == 0 ? flight.left : flight.right;
@@ -174,15 +175,18 @@ class Consumer final : public ProgramWriter {
       text = in_shared(operand, offset_of(operand.tile));
       for (const Ticket& late : flight.tickets) {
         if (late.ring->read->result() == operand.tile)
-          text = in_shared(operand, rings_.offset_of(late));
+          text = in_shared(operand, late.name + "_offset");
       }
     }
     return flight;
   }
 
   void remember_tickets(const Flight& late) {
-    for (const auto& [ring, which] : late.tickets)
-      out_.line("{} = {};", which, rings_.ticket_of(*ring).name);
+    for (const Ticket& ticket : late.tickets) {
+      out_.line("{} = {};", ticket.name, rings_.ticket_of(*ticket.ring).name);
+      // The shuffle keeps it in a uniform register, where wgmma needs its descriptors.
+      out_.line("{}_offset = __shfl_sync(~0u, {}, 0);", ticket.name, rings_.offset_of(ticket));
+    }
   }
 
   /// Opens the branch for a loop that has rounds, with its index declared. Paths must not meet
@@ -222,6 +226,12 @@ class Consumer final : public ProgramWriter {
     rings_.release(rings_.tickets_of(loop));
   }
 
+  [[nodiscard]] bool follows_maxima(const Op& op) const {
+    const Op* test =
+        op.code == Opcode::branch ? plan_.residences.definition(op.operands[0]) : nullptr;
+    return test != nullptr && test->code == Opcode::any_above;
+  }
+
   void emit_delayed_round(const Op& loop, const Overlap& overlap, const Flight& late,
                           bool is_first) {
     for (const Op& op : loop.blocks[0].ops) {
@@ -238,10 +248,19 @@ class Consumer final : public ProgramWriter {
         if (plan_.has_left_in_registers(op))
           fragments_.fill_pairs(late.left, plan_.residences.operand_of(op, 0).tile);
         fragments_.start_sum(late.sum, op);
-
         remember_tickets(late);
+      } else if (is_first && op.code == Opcode::any_above) {
+        // Yes is always a safe answer, and a first round nearly always has a rise.
+        code().bind(op.result(), "true");
       } else {
         emit(op);
+        if (flights_.empty() || !follows_maxima(op) || &op > overlap.last) continue;
+        // The maxima have hidden the late dot. With its registers free and no wait ahead, packing
+        // the next weights into them fills the gaps between the exponentials.
+        for (const Ticket& ticket : late.tickets) {
+          if (ticket.ring->read > &op) rings_.await_next(*ticket.ring);
+        }
+        land_all();
       }
     }
     rings_.release_rows(loop.blocks[0]);

@@ -1,8 +1,11 @@
 #include "codegen/cuda/tiles/fragments.hpp"
 
+#include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "codegen/cuda/expression.hpp"
+#include "codegen/cuda/tiles/column_masks.hpp"
 #include "ir/evaluate.hpp"
 #include "ir/tile_access.hpp"
 
@@ -97,7 +100,11 @@ std::string Fragments::compute(const Op& op, Place& place, bool is_transposed) {
   if (op.code == Opcode::broadcast) return at(op.operands[0], place, is_transposed);
   if (op.code == Opcode::transpose) return at(op.operands[0], place, !is_transposed);
   std::vector<std::string> operands;
-  for (const Value input : inputs_of(op)) operands.push_back(at(input, place, is_transposed));
+  if (op.code == Opcode::select && !is_transposed) {
+    if (auto bit = test_column_mask(plan_, *this, op.operands[0], place)) operands = {*bit};
+  }
+  for (const Value input : inputs_of(op).subspan(operands.size()))
+    operands.push_back(at(input, place, is_transposed));
   if (op.code == Opcode::read)
     return fmt::format("read<{}>({})", code_->type(op.result()), fmt::join(operands, ", "));
   return expression(op.code, kernel_.dtype(op.operands.back()), kernel_.dtype(op.result()),
@@ -120,6 +127,18 @@ void Fragments::fill(const std::string& target, Shape shape, Value value) {
   });
 }
 
+std::string Fragments::may_differ_from_one(Value factors) const {
+  // A guarded rise has voted already.
+  const Op* branch = plan_.residences.definition(factors);
+  if (branch != nullptr && branch->code == Opcode::branch) {
+    const auto index = std::ranges::find(branch->results, factors) - branch->results.begin();
+    if (plan_.residences.is_constant(branch->blocks[1].yields[index],
+                                     std::bit_cast<std::uint32_t>(1.0F)))
+      return code_->text(branch->operands[0]);
+  }
+  return fmt::format("!warp_has_only({}, 1.0f)", array(factors));
+}
+
 // A running sum is often scaled row by row, by factors that are mostly 1.
 void Fragments::start_sum(const std::string& target, const Op& dot) {
   const Value start = dot.operands[2];
@@ -131,7 +150,7 @@ void Fragments::start_sum(const std::string& target, const Op& dot) {
     return fill(target, shape, start);
   }
   fill(target, shape, product->operands[0]);
-  out_.open("if (!warp_has_only({}, 1.0f))", array(product->operands[1]));
+  out_.open("if ({})", may_differ_from_one(product->operands[1]));
   for_places(shape, 1, [&](Place& place) {
     out_.line("{}[{}] *= {};", target, slot(shape, place), at(product->operands[1], place));
   });
@@ -187,6 +206,7 @@ void Fragments::emit(const Op& op) {
   if (shape.is_tile() && plan_.residences[result] != Residence::held) return;
   code_->mark(op.location);
   if (is_row_reduction(op.code) || is_column_reduction(op.code)) return emit_reduction(op);
+  if (op.code == Opcode::any_above) return emit_any_above(op);
   if (Place nowhere; !shape.is_tile()) return code_->bind(result, compute(op, nowhere, false));
   code_->declare_undefined(result, slots(result));
   if (op.code == Opcode::read) return emit_read(op);
@@ -282,20 +302,17 @@ void Fragments::emit_wide_write(const Op& op) {
   });
 }
 
-void Fragments::emit_reduction(const Op& op) {
-  const Value source = op.operands[0];
-  const Value result = op.result();
+void Fragments::reduce_own(const std::string& name, Opcode reduction, Value source) {
   const Shape shape = kernel_.shape(source);
-  const bool along_row = is_row_reduction(op.code);
-  const Opcode how = combiner_of(op.code);
-  const DType dtype = kernel_.dtype(result);
-  const std::string name = code_->name(result);
-  const int totals = layout_.slots(kernel_.shape(result));
+  const bool along_row = is_row_reduction(reduction);
+  const Shape reduced = along_row ? Shape{shape.rows, 1} : Shape{1, shape.columns};
+  const Opcode how = combiner_of(reduction);
+  const DType dtype = kernel_.dtype(source);
   // One chain would make each step wait for the last.
   const int chains = along_row ? std::min(layout_.column_slots(shape), 4) : 1;
   const std::string parts = code_->fresh_name("parts");
-  out_.line("{0} {1}[{2}], {3}[{2}][{4}];", code_->type(result), name, totals, parts, chains);
-  code_->bind(result, name + (kernel_.shape(result).is_tile() ? "[lane]" : "[0]"));
+  out_.line("{0} {1}[{2}], {3}[{2}][{4}];", code_->type(source), name, layout_.slots(reduced),
+            parts, chains);
   for_places(shape, 1, [&](Place& place) {
     std::string element = at(source, place);
     if (const std::string inside = is_inside(shape, place, false); inside != "true") {
@@ -303,16 +320,50 @@ void Fragments::emit_reduction(const Op& op) {
     }
     const char step = along_row ? 'c' : 'r';
     const std::vector<std::string> pair{
-        fmt::format("{}[{}][{} % {}]", parts, slot(kernel_.shape(result), place), step, chains),
-        element};
+        fmt::format("{}[{}][{} % {}]", parts, slot(reduced, place), step, chains), element};
     out_.line("{} = {} < {} ? {} : {};", pair[0], step, chains, element,
               expression(how, dtype, dtype, pair));
   });
   out_.line("join_chains({}, {}, {});", name, parts, combiner(how, dtype));
+}
+
+void Fragments::join_threads(const std::string& name, const Op& reduction) {
+  const Shape shape = kernel_.shape(reduction.operands[0]);
+  const bool along_row = is_row_reduction(reduction.code);
   if ((along_row ? shape.columns : shape.rows) == 1) return;
   out_.line("join_threads<{}, {}, {}>({}, thread, {}, {});", along_row ? 1 : layout_.lanes,
             along_row ? layout_.lanes : layout_.threads, layout_.threads, name,
-            plan_.buffers.at({&op, 0}), combiner(how, dtype));
+            plan_.buffers.at({&reduction, 0}),
+            combiner(combiner_of(reduction.code), kernel_.dtype(reduction.result())));
+}
+
+void Fragments::emit_reduction(const Op& op) {
+  const Value result = op.result();
+  const std::string name = code_->name(result);
+  reduce_own(name, op.code, op.operands[0]);
+  code_->bind(result, name + (kernel_.shape(result).is_tile() ? "[lane]" : "[0]"));
+  if (!plan_.late_joins.contains(result)) join_threads(name, op);
+}
+
+void Fragments::join_totals(const Op& loop) {
+  for (const auto& [sum, total] : plan_.late_joins) {
+    if (std::ranges::count(loop.results, total) > 0)
+      join_threads(array(total), *plan_.residences.definition(sum));
+  }
+}
+
+// A `row_max` of the same tile shares these maxima, and only adds its shuffles.
+void Fragments::emit_any_above(const Op& op) {
+  const std::string maxima = code_->fresh_name("maxima");
+  const std::string any = code_->name(op.result());
+  reduce_own(maxima, Opcode::row_max, op.operands[0]);
+  out_.line("bool {} = false;", any);
+  for_places({kernel_.shape(op.operands[0]).rows, 1}, 1, [&](Place& place) {
+    const std::string bound = at(op.operands[2], place);
+    out_.line("{} |= {}[r] * {} > {};", any, maxima, code_->text(op.operands[1]), bound);
+  });
+  out_.line("{0} = __any_sync(~0u, {0});", any);
+  code_->bind(op.result(), any);
 }
 
 void Fragments::emit_transpose(const Op& op) {

@@ -40,6 +40,8 @@ class Fragments {
   void emit(const ir::Op& op);
   /// Gives a formula an array, for a branch or a loop to pass on.
   void hold(ir::Value value);
+  /// After a loop: joins the totals that its threads kept apart.
+  void join_totals(const ir::Op& loop);
   void fill(const std::string& target, ir::Shape shape, ir::Value value);
   /// Fills an array with what the dot adds to.
   void start_sum(const std::string& target, const ir::Op& dot);
@@ -56,6 +58,8 @@ class Fragments {
   /// Whether the place is in the tile. If `once`, it holds for one of the threads that share it.
   [[nodiscard]] std::string is_inside(ir::Shape shape, const Place& place, bool once) const;
   [[nodiscard]] int run_of(const ir::Op& access) const;
+  /// A condition that a whole warp agrees on, for a column of f32 in registers.
+  [[nodiscard]] std::string may_differ_from_one(ir::Value factors) const;
 
   std::string compute(const ir::Op& op, Place& place, bool is_transposed);
   void emit_read(const ir::Op& op);
@@ -63,7 +67,11 @@ class Fragments {
   void emit_wide_write(const ir::Op& op);
   /// Two adjacent 16-bit elements as one register.
   std::string pair_at(ir::Value value, const std::string& column_slot);
+  /// Declares an array with what the reduction gives for this thread's own places.
+  void reduce_own(const std::string& name, ir::Opcode reduction, ir::Value source);
+  void join_threads(const std::string& name, const ir::Op& reduction);
   void emit_reduction(const ir::Op& op);
+  void emit_any_above(const ir::Op& op);
   void emit_transpose(const ir::Op& op);
 
   const GridPlan& plan_;

@@ -32,14 +32,12 @@ void describe_launch(const GridPlan& grid, Plan& plan, Launch& launch) {
   launch.has_counter = grid.is_balanced();
   if (launch.has_counter) launch.member.push_back(word_for(Kind::counter, launch.number));
 
-  for (const ir::Op* box : grid.boxes) {
+  for (const auto [box, rows] : grid.boxes) {
     const ir::Parameter& tensor = grid.kernel.parameters[box->parameter];
     TensorMapPlan& map = launch.maps.emplace_back();
     const ScratchPlan* scratch = find_scratch(grid.kernel, plan, box->parameter);
     map.address = scratch != nullptr ? scratch->address : word_for(Kind::argument, box->parameter);
     map.dtype = tensor.type.dtype;
-    // Each warp adds its own band of rows.
-    const int rows = box->is_atomic ? 16 : box->box_rows;
     for (auto axis = static_cast<int>(tensor.rank()); axis-- > 0;) {
       map.box.push_back(axis == box->row_axis ? rows : 1);
       if (scratch != nullptr) {
@@ -60,7 +58,7 @@ void declare_helpers(const GridPlan& grid, detail::CodeWriter& out) {
 }
 
 void declare_tensor_maps(const GridPlan& grid, detail::CodeWriter& out) {
-  for (const ir::Op* box : grid.boxes) out.line("TensorMap {};", map_name(grid, *box));
+  for (const Box box : grid.boxes) out.line("TensorMap {};", map_name(grid, box));
 }
 
 void declare_counter(const GridPlan& grid, detail::CodeWriter& out) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "codegen/cuda/tiles/late_joins.hpp"
 #include "ir/tile_access.hpp"
 
 namespace kiln::codegen::cuda::tiles {
@@ -61,9 +62,10 @@ bool is_fetched_row(const GridPlan& plan, const Op& loop, const Op& op) {
 }
 
 bool suits_hopper(const GridPlan& plan) {
-  if (plan.layout.warps() % 4 != 0 || plan.layout.warps() > 12) return false;
-  // With three groups and a producer, ptxas must fit each wgmma into 128 registers.
-  const int most_columns = plan.layout.warps() == 12 ? 192 : 256;
+  if (plan.layout.warps() % 4 != 0 || plan.layout.warps() > 16) return false;
+  // ptxas must fit each wgmma into an even share of the registers: 128 with three groups and a
+  // producer, and 96 with four.
+  const int most_columns = std::min(256, 384 - 16 * plan.layout.warps());
   const auto is_staged = [&](const Op& op) { return plan.is_staged(op); };
   const auto is_unsuited = [&](const Op& op) {
     if (op.code == Opcode::dot) {
@@ -107,16 +109,19 @@ void find_rings(GridPlan& plan, const Op& owner) {
                               .is_row = true,
                               .bytes = 4 * shape.columns});
       }
-      if (plan.adds_in_bulk(op) || (plan.is_hopper && plan.is_staged(op)))
-        plan.boxes.push_back(&op);
+      // Each warp adds its own band of rows.
+      if (plan.adds_in_bulk(op)) plan.boxes.push_back({&op, 16});
       if (!plan.is_staged(op)) continue;
       const bool loads_ahead = owner.code == Opcode::loop && !bound.contains(op.result());
       plan.rings.push_back(
           {&op, loads_ahead ? &owner : nullptr,
            SharedTile(plan.kernel.shape(op.result()), plan.kernel.dtype(op.result()))});
-      plan.rings.back().moves_to_registers = plan.is_hopper &&
-                                             plan.grid.schedule.left_in_registers &&
-                                             is_reused_on_the_left(plan, block, op.result());
+      if (!plan.is_hopper) continue;
+      Ring& ring = plan.rings.back();
+      ring.moves_to_registers =
+          plan.grid.schedule.left_in_registers && is_reused_on_the_left(plan, block, op.result());
+      plan.boxes.push_back({&op, ring.tile.rows});
+      if (ring.is_gathered()) plan.boxes.push_back({&op, op.box_rows});
     }
   }
 }
@@ -270,6 +275,7 @@ GridPlan plan_grid(const ir::Program& program, const ir::Stage& stage) {
   GridPlan plan{
       kernel, grid, {kernel, stage.body}, {kernel, stage.body}, choose_layout(kernel, grid)};
   check_registers(plan);
+  if (plan.layout.is_accumulator) plan.late_joins = find_late_joins(kernel, grid, plan.residences);
   plan.is_hopper = program.sm == 90 && suits_hopper(plan);
   for (const bool may_add_in_bulk : {plan.is_hopper, false}) {
     plan.may_add_in_bulk = may_add_in_bulk;

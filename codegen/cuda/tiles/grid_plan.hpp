@@ -27,6 +27,16 @@ struct Ring {
   /// One row of 32-bit values, which the producer fetches for the threads. It is stored as it is.
   bool is_row = false;
   int bytes = tile.bytes();
+
+  [[nodiscard]] bool is_gathered() const { return !is_row && read->box_rows < tile.rows; }
+};
+
+/// What one TMA instruction moves.
+struct Box {
+  const ir::Op* access = nullptr;
+  int rows = 0;
+
+  friend bool operator==(const Box&, const Box&) = default;
 };
 
 struct GridPlan {
@@ -35,14 +45,17 @@ struct GridPlan {
   ir::Dependences dependences;
   Residences residences;
   Layout layout;
+  /// See find_late_joins.
+  std::map<ir::Value, ir::Value> late_joins;
   /// Whether it has a producer, TMA and wgmma. Otherwise it is portable.
   bool is_hopper = false;
   /// Whether it has TMA, and room for the buffers that adding in bulk takes.
   bool may_add_in_bulk = false;
 
   std::vector<Ring> rings;
-  /// The staged reads and atomic writes that go by TMA, each with a tensor map.
-  std::vector<const ir::Op*> boxes;
+  /// The staged reads and atomic writes that go by TMA, each with a tensor map. A gathered read has
+  /// a second, for tiles whose rows turn out to be adjacent.
+  std::vector<Box> boxes;
   /// Where each dot's operands, each transpose, each reduction across warps and each atomic write
   /// by TMA has its buffer.
   std::map<std::pair<const ir::Op*, std::size_t>, int> buffers;

@@ -21,7 +21,7 @@ class Producer {
       : plan_(plan), code_(std::move(statements)), fragments_(plan, code_, out), out_(out) {}
 
   void run() {
-    for (const Op* box : plan_.boxes) out_.line("prefetch(arguments.{});", map_name(plan_, *box));
+    for (const Box box : plan_.boxes) out_.line("prefetch(arguments.{});", map_name(plan_, box));
     open_programs(plan_, true, code_, out_);
     emit(plan_.grid.blocks[0]);
     out_.close();
@@ -64,29 +64,42 @@ class Producer {
 
   void copy_boxes(const Ring& ring) {
     const Op& read = *ring.read;
-    const std::span<const Value> corner = ir::TileAccess(read).corner();
     const std::string name = ring_name(plan_, ring);
     const int boxes = ring.tile.rows / read.box_rows;
     // Each lane looks up one box, all at once and before the wait for the slot.
-    const bool is_gathered = plan_.kernel.shape(corner[read.row_axis]).is_tile();
     Place place{fmt::format("int(threadIdx.x % {} * {})", boxes, read.box_rows), "0"};
-    const std::string row = fragments_.at(corner[read.row_axis], place);
+    const Value rows = ir::TileAccess(read).corner()[read.row_axis];
+    const std::string row = fragments_.at(rows, place);
     out_.line("const int own_row = {};", row);
+    out_.line("const int first_row = {};",
+              plan_.kernel.shape(rows).is_tile() ? "__shfl_sync(~0u, own_row, 0)" : "own_row");
     out_.line("const u32 ticket = {}.claim();", name);
     out_.line("if (is_elected()) {}.expect(ticket);", name);
-    out_.open("UNROLL for (int box = 0; box < {}; ++box)", boxes);
-    out_.line("const int row = {};", is_gathered ? "__shfl_sync(~0u, own_row, box)" : "own_row");
+    if (!ring.is_gathered()) return copy_box(ring, ring.tile.rows, "0", "first_row");
+    out_.open("if (__all_sync(~0u, own_row == add(first_row, {})))", place.row);
+    copy_box(ring, ring.tile.rows, "0", "first_row");
+    out_.reopen("else");
+    out_.open("_Pragma(\"unroll 1\") for (int box = 0; box < {}; ++box)", boxes);
+    out_.line("const int row = __shfl_sync(~0u, own_row, box);");
+    copy_box(ring, read.box_rows, "box", "row");
+    out_.close();
+    out_.close();
+  }
+
+  /// Fills the slot's part `number`, which has `rows` rows, from the tensor's `row` on.
+  void copy_box(const Ring& ring, int rows, std::string_view number, const std::string& row) {
+    const Op& read = *ring.read;
+    const std::span<const Value> corner = ir::TileAccess(read).corner();
     out_.open("if (is_elected())");
     for (int panel = 0; panel < ring.tile.panels; ++panel) {
       out_.line(
-          "copy_box<{0}>({1}.offset(ticket) + {2} + box * {3}, arguments.{4}, "
-          "{1}.full(ticket), {5});",
-          corner.size(), name, panel * ring.tile.rows * 128, read.box_rows * 128,
-          map_name(plan_, read), corner_text(read, panel * 64, [&](std::size_t axis) {
-            return std::cmp_equal(axis, read.row_axis) ? "row" : code_.text(corner[axis]);
+          "copy_box<{0}>({1}.offset(ticket) + {2} + {3} * {4}, arguments.{5}, {1}.full(ticket), "
+          "{6});",
+          corner.size(), ring_name(plan_, ring), panel * ring.tile.rows * 128, number, rows * 128,
+          map_name(plan_, {&read, rows}), corner_text(read, panel * 64, [&](std::size_t axis) {
+            return std::cmp_equal(axis, read.row_axis) ? row : code_.text(corner[axis]);
           }));
     }
-    out_.close();
     out_.close();
   }
 
@@ -137,9 +150,9 @@ std::string ring_name(const GridPlan& plan, const Ring& ring) {
   return fmt::format("ring{}", &ring - plan.rings.data());
 }
 
-std::string map_name(const GridPlan& plan, const Op& box) {
+std::string map_name(const GridPlan& plan, Box box) {
   return fmt::format("map{}",
-                     std::find(plan.boxes.begin(), plan.boxes.end(), &box) - plan.boxes.begin());
+                     std::find(plan.boxes.begin(), plan.boxes.end(), box) - plan.boxes.begin());
 }
 
 std::string corner_text(const Op& box, int first_column,
@@ -219,11 +232,8 @@ void open_programs(const GridPlan& plan, bool is_producer, Statements& statement
 void emit_hopper(const GridPlan& plan, Statements& statements, detail::CodeWriter& out) {
   const int groups = plan.layout.warps() / 4;
   // Of the registers that one thread of each group has, the producer keeps what it needs.
-  const int block_registers = groups == 2 ? 504 : 512;
-  const bool gathers = std::any_of(plan.rings.begin(), plan.rings.end(), [](const Ring& ring) {
-    return !ring.is_row && ring.read->box_rows < ring.tile.rows;
-  });
-  const int kept = groups == 3 ? 32 : gathers ? 40 : 24;
+  const int block_registers = 512 / (groups + 1) / 8 * 8 * (groups + 1);
+  const int kept = groups > 2 ? 32 : 24;
   declare_rings(plan, out);
   // The shuffle tells ptxas that a warp agrees on it, which wgmma under a branch needs.
   out.line("const int group = __shfl_sync(~0u, threadIdx.x / 128, 0) - 1;");

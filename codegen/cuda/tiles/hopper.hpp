@@ -13,7 +13,7 @@ namespace kiln::codegen::cuda::tiles {
 
 /// The names of a ring's variable, and of the tensor map of a read or a write.
 std::string ring_name(const GridPlan& plan, const Ring& ring);
-std::string map_name(const GridPlan& plan, const ir::Op& box);
+std::string map_name(const GridPlan& plan, Box box);
 
 /// The corner of a box as TMA takes it, innermost first, where `index_of` writes each index.
 std::string corner_text(const ir::Op& box, int first_column,

@@ -152,6 +152,7 @@ class PortableWriter final : public ProgramWriter {
     end_round(loop);
     out_.close();
     out_.line("await_copies<0, {}>();", threads());
+    fragments_.join_totals(loop);
   }
 
   void emit_dot(const Op& dot) {

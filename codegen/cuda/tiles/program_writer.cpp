@@ -26,6 +26,7 @@ void ProgramWriter::emit_plain(const Op& op) {
   if (op.blocks.empty()) return is_on_tiles(kernel_, op) ? fragments_.emit(op) : code().emit(op);
   for (const Value operand : op.operands) fragments_.hold(operand);
   code().emit_control(op, style());
+  fragments_.join_totals(op);
 }
 
 void ProgramWriter::begin_loop(const Op& loop) {

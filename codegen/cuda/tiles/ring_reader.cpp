@@ -80,10 +80,14 @@ void RingReader::await_tiles(const Op& user) {
   }
 }
 
+void RingReader::await_next(const Ring& ring) {
+  if (awaited_.insert(&ring).second) out_.line("{0}.await({0}.next);", ring_name(plan_, ring));
+}
+
 // TMA knows only the tensor's own bounds, so the rows that `where` leaves out are zeroed here.
 void RingReader::await_tile(const Ticket& ticket) {
   const Ring& ring = *ticket.ring;
-  out_.line("{}.await({});", ring_name(plan_, ring), ticket.name);
+  if (awaited_.erase(&ring) == 0) out_.line("{}.await({});", ring_name(plan_, ring), ticket.name);
   const ir::TileAccess access(*ring.read);
   if (plan_.residences.is_constant(access.where(), 1)) return;
   out_.open("if (!{})", fragments_.code().text(access.where_is_whole()));

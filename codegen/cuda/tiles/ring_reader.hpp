@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -29,6 +30,8 @@ class RingReader {
   void take_ticket(const ir::Op& read);
   /// Waits for the staged tiles that `user` is the first to read.
   void await_tiles(const ir::Op& user);
+  /// Waits now for the tile that the ring's next read will take, which spares its user the wait.
+  void await_next(const Ring& ring);
   void release(const std::vector<Ticket>& tickets);
 
   /// Fetched rows go to registers as late as can be, since each takes half as many as a tile.
@@ -49,6 +52,7 @@ class RingReader {
   Fragments& fragments_;
   detail::CodeWriter& out_;
   Users first_used_by_, last_used_by_, loaded_by_;
+  std::set<const Ring*> awaited_;
 };
 
 }  // namespace kiln::codegen::cuda::tiles

@@ -34,6 +34,7 @@
   X(cuKernelGetFunction)               \
   X(cuKernelSetAttribute)              \
   X(cuLaunchKernel)                    \
+  X(cuLaunchKernelEx)                  \
   X(cuMemAlloc)                        \
   X(cuMemFree)                         \
   X(cuMemPoolCreate)                   \

@@ -14,6 +14,7 @@ namespace kiln::runtime::cuda {
 namespace {
 
 constexpr std::int64_t most_blocks = std::numeric_limits<std::int32_t>::max();
+constexpr int first_to_capture_early_starts = 12030;
 
 /// Memory that is freed in stream order, which a graph can capture too.
 class StreamMemory {
@@ -83,16 +84,19 @@ class Launcher {
   Launcher(const Driver& driver, CUstream stream, int processors, std::uint64_t* parameters)
       : driver_(driver), stream_(stream), processors_(processors), parameters_(parameters) {}
 
+  void clear_counter(const Step& step) const {
+    const std::uint64_t* record = step.records[0];
+    if (!step.launch.has_counter || blocks_of(step.launch, record) == 0) return;
+    driver_.check(driver_.cuMemsetD32Async(record[step.launch.member.back()], 0, 1, stream_),
+                  "clearing a counter");
+  }
+
   void single(const Step& step) {
     const std::uint64_t* record = step.records[0];
     const codegen::Launch& launch = step.launch;
     std::int64_t blocks = blocks_of(launch, record);
     if (blocks == 0) return;
     if (launch.is_persistent) blocks = std::min<std::int64_t>(blocks, processors_);
-    if (launch.has_counter) {
-      driver_.check(driver_.cuMemsetD32Async(record[launch.member.back()], 0, 1, stream_),
-                    "clearing a counter");
-    }
     std::uint64_t* words = parameters_;
     for (const codegen::TensorMapPlan& map : launch.maps)
       words = encode(driver_, map, record, words);
@@ -128,10 +132,20 @@ class Launcher {
   void send(const Step& step, std::int64_t blocks) {
     if (blocks == 0) return;
     void* parameters = parameters_;
-    const CUresult result = driver_.cuLaunchKernel(
-        static_cast<CUfunction>(step.function), static_cast<unsigned>(blocks), 1, 1,
-        step.launch.threads, 1, 1, static_cast<unsigned>(step.launch.local_bytes), stream_,
-        &parameters, nullptr);
+    auto* const function = static_cast<CUfunction>(step.function);
+    const auto grid = static_cast<unsigned>(blocks);
+    const auto threads = static_cast<unsigned>(step.launch.threads);
+    const auto bytes = static_cast<unsigned>(step.launch.local_bytes);
+    CUresult result = CUDA_SUCCESS;
+    if (step.launch.starts_early && driver_.version() >= first_to_capture_early_starts) {
+      CUlaunchAttribute early{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+      early.value.programmaticStreamSerializationAllowed = 1;
+      const CUlaunchConfig config{grid, 1, 1, threads, 1, 1, bytes, stream_, &early, 1};
+      result = driver_.cuLaunchKernelEx(&config, function, &parameters, nullptr);
+    } else {
+      result = driver_.cuLaunchKernel(function, grid, 1, 1, threads, 1, 1, bytes, stream_,
+                                      &parameters, nullptr);
+    }
     if (result != CUDA_SUCCESS) fail(result, step);
     ++launches_;
   }
@@ -172,6 +186,9 @@ std::uint64_t launch(const Driver& driver, Job& job, const CallOptions& options)
   signature::grow_to(job.buffer, codegen::cuda::max_parameter_bytes / 8);
   if (job.variants.empty()) return 0;
   Launcher launcher(driver, stream, job.variants[0]->processors, job.buffer.data());
+  // First, since a kernel can start early only right behind another.
+  if (job.workspace_size() > 0)
+    job.for_each_step([&](const Step& step) { launcher.clear_counter(step); });
   job.for_each_step(
       [&](const Step& step) { job.call.is_list ? launcher.list(step) : launcher.single(step); });
   return launcher.launches();
