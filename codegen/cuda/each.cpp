@@ -140,12 +140,15 @@ class EachEmitter {
   /// Neighbouring accesses share one test, so that their loads are in flight together.
   void emit_streams(const std::vector<const Op*>& streams) {
     if (streams.empty()) return;
+    // A write here may store what a read here gives, so that cannot wait in words.
+    const bool only_reads =
+        std::ranges::all_of(streams, [](const Op* op) { return op->code == Opcode::stream_read; });
     std::map<Value, std::string> words;
     for (const Op* op : streams) {
       if (op->code != Opcode::stream_read) continue;
       const Value read = op->result();
       code_.declare(read, geometry_.lanes);
-      if (size_of(kernel_.dtype(read)) >= 4) continue;
+      if (!only_reads || size_of(kernel_.dtype(read)) >= 4) continue;
       words[read] = code_.fresh_name("words");
       out_.line("Words<{}, {}> {};", code_.type(read), geometry_.lanes, words[read]);
     }

@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <functional>
 #include <mutex>
+#include <numeric>
 #include <thread>
 
 #include "codegen/compile.hpp"
@@ -116,6 +117,23 @@ Seeds first_quarter(Seeds seeds) {
 
 TEST_CASE("every operation agrees with the interpreter on every pair of special values", "[run]") {
   CHECK(count_failures(all_tables, table_number, Comparison(Backend::compiled())) == 0);
+}
+
+TEST_CASE("narrow streams are copied and swapped over several chunks", "[run]") {
+  std::vector<std::uint16_t> rising(5000), falling(5000);
+  std::iota(rising.begin(), rising.end(), 30000);
+  std::iota(falling.rbegin(), falling.rend(), 1);
+  for (const Backend& backend : Backend::compiled()) {
+    const Kernel swap = backend.runtime().parse(
+        "kernel swap<T: i8 | bf16>(x: inout T[*n], y: inout T[*n]) {\n"
+        "  each i in n { let old = x[i]; x[i] = y[i]; y[i] = old } }");
+    for (const DType dtype : {DType::i8, DType::bf16}) {
+      const Memory x = backend.upload(rising), y = backend.upload(falling);
+      swap({x.tensor(dtype), y.tensor(dtype)});
+      INFO(backend.name() << ", " << name_of(dtype));
+      CHECK((x.download<std::uint16_t>() == falling && y.download<std::uint16_t>() == rising));
+    }
+  }
 }
 
 TEST_CASE("an i32 divides by a scalar as in C, but for 0 and overflow", "[run]") {

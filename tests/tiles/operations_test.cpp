@@ -211,6 +211,11 @@ TEST_CASE("the idioms of an online softmax keep their meaning") {
                                 "total = fma(total, gain, row_sum(s))")},
             {"a total that starts at 5, and one that the loop reads",
              loop("5", "total += row_sum(s); top += row_sum(s * s); s += top")},
+            {"a rise beside a dot that nothing uses",
+             "let x = a[row_index(16), column_index(16)]; let unused = dot(x, x)\n"
+             "let high = row_max(f32(a[r, c]) * f32(c % 50))\n"
+             "y[r, c] = select(high > 90, high, 0)",
+             2, 1024},
             {"masks of columns",
              loop("0",
                   "let at = j * 64 + c\n"

@@ -38,8 +38,7 @@ struct Layout {
   __device__ int column(int slot) const { return past_first(slot) + thread % lanes * run; }
 };
 
-// Bit c says whether start + column < limit, or <= limit, for the column of an accumulator's slot
-// c.
+// Bit c says whether start + column < limit, or <= limit, in an accumulator's column slot c.
 template <bool or_equal>
 INLINE u32 columns_below(i32 start, i32 limit, int thread) {
   const int count = limit < start ? 0 : minimum(u32(limit) - u32(start), 128u) + or_equal;

@@ -102,8 +102,12 @@ class ColumnMask {
 std::optional<std::string> test_column_mask(const GridPlan& plan, Fragments& fragments, Value mask,
                                             Place& place) {
   const int slots = plan.layout.column_slots(plan.kernel.shape(mask));
-  if (!plan.layout.is_accumulator || place.column_slot.empty() || slots < 8 || slots > 32)
+  // With more than a band of rows, the words would take registers from the tiles.
+  const bool is_one_band = plan.layout.row_slots(plan.kernel.shape(mask)) <= 2;
+  if (!plan.layout.is_accumulator || !is_one_band || place.column_slot.empty() || slots < 8 ||
+      slots > 32) {
     return std::nullopt;
+  }
   ColumnMask columns(plan);
   const std::optional<std::string> bits = columns.bits_of(mask);
   if (!bits) return std::nullopt;

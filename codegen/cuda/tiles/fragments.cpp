@@ -354,6 +354,8 @@ void Fragments::join_totals(const Op& loop) {
 
 // A `row_max` of the same tile shares these maxima, and only adds its shuffles.
 void Fragments::emit_any_above(const Op& op) {
+  // In another layout a row may span warps, and all must meet at the barrier of its maximum.
+  if (!layout_.is_accumulator) return code_->bind(op.result(), "true");
   const std::string maxima = code_->fresh_name("maxima");
   const std::string any = code_->name(op.result());
   reduce_own(maxima, Opcode::row_max, op.operands[0]);
