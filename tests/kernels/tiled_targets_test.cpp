@@ -198,6 +198,20 @@ TEST_CASE("the benchmarked variants get the same source each time", "[no-device]
   }
 }
 
+TEST_CASE("attention stores neighbouring results together", "[no-device][slow]") {
+  if (const std::string why = why_no_nvrtc(); !why.empty()) SKIP_TEST(why);
+  const Kernel kernel = Runtime(Options{}).kernel("attention");
+  const auto assembly = [&](const Variant& variant) {
+    return runtime::dump_stages(kernel, arguments_of(variant), variant.target, "assembly")
+        .back()
+        .text;
+  };
+  CHECK_THAT(assembly(attention(DType::bf16, 64, 2048, true)),
+             contains("st.global.v4.u32") && !contains("st.global.u32"));
+  CHECK_THAT(assembly(attention(DType::f32, 64, 2048)),
+             contains("st.global.v2.u32") && !contains("st.global.f32"));
+}
+
 TEST_CASE("the benchmarked variants have no spill and no serialized wgmma", "[no-device][slow]") {
   if (const std::string why = why_no_nvrtc(); !why.empty()) SKIP_TEST(why);
   const auto [hopper, portable] = benchmarked_variants();

@@ -81,6 +81,31 @@ INLINE void write_run(char* base, i64 offset, bool mask, const T (&from)[count])
   if (mask) *reinterpret_cast<Packet<T, count>*>(base + offset * sizeof(T)) = packet;
 }
 
+// The same, to global memory. NVRTC 13.0 stores a packet lane by lane after some arithmetic on its
+// address, such as a signed division's, so this names the instruction.
+template <int count, class T>
+INLINE void store_run(char* base, i64 offset, bool mask, const T (&from)[count]) {
+  constexpr int words = sizeof(from) / 4;
+  if constexpr (words != 1 && words != 2 && words != 4) {
+    write_run(base, offset, mask, from);
+  } else if (mask) {
+    Packet<T, count> packet;
+    UNROLL for (int i = 0; i < count; ++i) packet.lane[i] = from[i];
+    const auto x = bitcast<Packet<u32, words>>(packet);
+    const u64 to = __cvta_generic_to_global(base + offset * sizeof(T));
+    if constexpr (words == 1) {
+      asm volatile("st.global.u32 [%0], %1;" ::"l"(to), "r"(x.lane[0]) : "memory");
+    } else if constexpr (words == 2) {
+      asm volatile("st.global.v2.u32 [%0], {%1,%2};" ::"l"(to), "r"(x.lane[0]), "r"(x.lane[1])
+                   : "memory");
+    } else {
+      asm volatile("st.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(x.lane[0]),
+                   "r"(x.lane[1]), "r"(x.lane[2]), "r"(x.lane[3])
+                   : "memory");
+    }
+  }
+}
+
 template <class T>
 INLINE void add_atomically(char* base, i64 offset, bool mask, T value) {
   if (mask) atomicAdd(reinterpret_cast<T*>(base) + offset, value);

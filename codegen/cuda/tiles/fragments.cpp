@@ -280,7 +280,7 @@ void Fragments::emit_write(const Op& op) {
     const std::string value = at(access.value(), within);
     out_.line("run[i] = {};", value);
     out_.close();
-    out_.line("{}({}, run);", op.is_atomic ? "add_pair" : "write_run", target);
+    out_.line("{}({}, run);", op.is_atomic ? "add_pair" : "store_run", target);
   });
 }
 
@@ -298,7 +298,7 @@ void Fragments::emit_wide_write(const Op& op) {
     Place own{place.row, "(c * 4 + thread % 4 * 8)"};
     const std::string offset = at(access.offset(), own);
     const std::string mask = both(is_inside(shape, own, true), at(access.mask(), own));
-    out_.line("write_run({} + 2 * {}, 0, {}, run);", code_->text(access.address()), offset, mask);
+    out_.line("store_run({} + 2 * {}, 0, {}, run);", code_->text(access.address()), offset, mask);
   });
 }
 
