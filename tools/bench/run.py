@@ -1,9 +1,10 @@
 """Runs every benchmark beside its peers on a GPU, and writes a table and a chart of them.
 
-usage: python tools/bench/run.py BUILD_FOLDER OUTPUT_FOLDER
+usage: python tools/bench/run.py BUILD_FOLDER OUTPUT_FOLDER [PROGRAM...]
 
 BUILD_FOLDER is a build with Python, such as build/release. The peers are those of
-tools/requirements/test.txt, with JAX for CUDA; the chart needs matplotlib.
+tools/requirements/test.txt, with JAX for CUDA; the chart needs matplotlib. With PROGRAMs, such as
+attention.py or kiln-bench, only those run, and the others keep their figures in OUTPUT_FOLDER.
 """
 
 import json
@@ -15,7 +16,8 @@ from pathlib import Path
 from results import VARIABLE, Result
 
 HERE = Path(__file__).parent
-SCRIPTS = [
+PROGRAMS = [
+    "kiln-bench",
     "cpu_adamw.py",
     "attention.py",
     "attention_training.py",
@@ -26,11 +28,19 @@ SCRIPTS = [
 ]
 
 
-def commands(build: Path) -> list[list[str]]:
-    return [
-        [str(build / "bin/kiln-bench")],
-        *([sys.executable, str(HERE / script)] for script in SCRIPTS),
-    ]
+def figures_of(program: str, output: Path) -> Path:
+    return (output / program).with_suffix(".jsonl")
+
+
+def succeeds(program: str, build: Path, output: Path) -> bool:
+    figures = figures_of(program, output)
+    figures.unlink(missing_ok=True)
+    is_script = program.endswith(".py")
+    command = [sys.executable, str(HERE / program)] if is_script else [str(build / "bin" / program)]
+    settings = {VARIABLE: str(figures), "PYTHONPATH": str(build / "python")}
+    if others := os.environ.get("PYTHONPATH"):
+        settings["PYTHONPATH"] += os.pathsep + others
+    return subprocess.run(command, env=os.environ | settings, check=False).returncode == 0
 
 
 def table(results: list[Result]) -> str:
@@ -70,29 +80,28 @@ def draw(results: list[Result], path: Path) -> None:
 
 
 def write_report(output: Path) -> None:
-    lines = (output / "results.jsonl").read_text().splitlines()
+    files = [figures_of(program, output) for program in PROGRAMS]
+    lines = [line for file in files if file.exists() for line in file.read_text().splitlines()]
     results = [Result(**json.loads(line)) for line in lines]
     (output / "results.md").write_text(table(results), encoding="utf-8")
     if results:
         draw(results, output / "results.svg")
 
 
-def main(build: Path, output: Path) -> int:
+def main(build: Path, output: Path, programs: list[str]) -> int:
+    if unknown := set(programs) - set(PROGRAMS):
+        raise SystemExit(f"unknown program {unknown.pop()!r}; there are {', '.join(PROGRAMS)}")
     output.mkdir(parents=True, exist_ok=True)
-    (output / "results.jsonl").write_text("")
-    settings = {VARIABLE: str(output / "results.jsonl"), "PYTHONPATH": str(build / "python")}
-    failed = [
-        command
-        for command in commands(build)
-        if subprocess.run(command, env=os.environ | settings, check=False).returncode != 0
-    ]
+    failed = [program for program in programs if not succeeds(program, build, output)]
     write_report(output)
-    for command in failed:
-        print("failed:", *command, file=sys.stderr)
+    for program in failed:
+        print("failed:", program, file=sys.stderr)
     return 1 if failed else 0
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3:
+    if len(sys.argv) < 3:
         raise SystemExit(__doc__)
-    sys.exit(main(*(Path(word).resolve() for word in sys.argv[1:])))
+    sys.exit(
+        main(Path(sys.argv[1]).resolve(), Path(sys.argv[2]).resolve(), sys.argv[3:] or PROGRAMS)
+    )
