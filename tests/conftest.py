@@ -1,5 +1,11 @@
+"""Tests take the package from PYTHONPATH or site-packages, or else from build/release."""
+
+import sys
+from pathlib import Path
+
 import pytest
 
+sys.path.append(str(Path(__file__).parents[1] / "build/release/python"))
 pytest.register_assert_rewrite("support.manual", "support.program")
 
 from support.program import Program, binary_path  # noqa: E402

@@ -1,5 +1,6 @@
 """The benchmark program runs to the end and cleans up. How fast things are is not tested."""
 
+import importlib
 import re
 from pathlib import Path
 
@@ -12,6 +13,12 @@ def bench(kiln):
     return Program(kiln.folder, kiln.binary.with_name("kiln-bench"))
 
 
+@pytest.fixture
+def run(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "tools/bench")
+    return importlib.import_module("run")
+
+
 @pytest.mark.usefixtures("needs_nvrtc")
 def test_compile_costs_are_measured_with_no_gpu(bench):
     table = bench.text("new-key disk-hit warm-call", env={"KILN_LIBCUDA": "/nowhere/libcuda.so.1"})
@@ -21,12 +28,10 @@ def test_compile_costs_are_measured_with_no_gpu(bench):
     assert list(bench.folder.iterdir()) == []
 
 
-def test_recorded_figures_become_a_table_and_a_chart(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "tools/bench")
+def test_recorded_figures_become_a_table_and_a_chart(run, tmp_path, monkeypatch):
     import results
-    import run
 
-    monkeypatch.setenv(results.VARIABLE, str(tmp_path / "results.jsonl"))
+    monkeypatch.setenv(results.VARIABLE, str(run.figures_of("attention.py", tmp_path)))
     results.record("forward", "cuDNN", 4e-4, 5e-4)
     results.record("decode", "cuDNN", 2e-4, 1e-4)
     run.write_report(tmp_path)
@@ -36,6 +41,29 @@ def test_recorded_figures_become_a_table_and_a_chart(tmp_path, monkeypatch):
     ]
     chart = (tmp_path / "results.svg").read_text()
     assert all(label in chart for label in ("decode / cuDNN", "1.25x", "0.50x"))
+
+
+def test_a_program_run_alone_replaces_its_own_figures_only(run, tmp_path, monkeypatch):
+    def measure(program, case):
+        script = f"import results\nresults.record({case!r}, 'peer', 1e-6, 2e-6)\n"
+        (tmp_path / program).write_text(script)
+        assert run.main(tmp_path / "build", tmp_path / "out", [program]) == 0
+
+    monkeypatch.setenv("PYTHONPATH", str(run.HERE))
+    monkeypatch.setattr(run, "HERE", tmp_path)
+    measure("attention.py", "first")
+    measure("train_gpt2.py", "other")
+    measure("attention.py", "second")
+    assert (tmp_path / "out/results.md").read_text().splitlines()[2:] == [
+        "| second | 1.0 | peer | 2.0 | 2.00x |",
+        "| other | 1.0 | peer | 2.0 | 2.00x |",
+    ]
+
+
+def test_an_unknown_program_is_refused_before_anything_is_written(run, tmp_path):
+    with pytest.raises(SystemExit, match="unknown program 'atention'"):
+        run.main(tmp_path / "build", tmp_path / "out", ["atention"])
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_wrong_step_fails_the_check(monkeypatch):

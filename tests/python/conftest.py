@@ -1,12 +1,7 @@
-"""These tests take the package from PYTHONPATH or site-packages, or else from build/release."""
-
 import sys
-from pathlib import Path
 
 import pytest
 import torch
-
-sys.path.append(str(Path(__file__).parents[2] / "build/release/python"))
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
 
