@@ -26,6 +26,9 @@ FolderLock::FolderLock(std::filesystem::path path, std::chrono::milliseconds pat
     struct stat status{};
     ::lstat(path_.c_str(), &status);
     if (const std::pair seen(status.st_ino, modification_time(status)); seen != holder) {
+      // No holder leaves such a thing, and no wait would end it.
+      std::error_code gone;
+      if (S_ISREG(status.st_mode) || (!std::filesystem::is_empty(path_, gone) && !gone)) return;
       holder = seen;
       held_since = Clock::now();
     } else if (Clock::now() - held_since > patience) {

@@ -12,7 +12,8 @@ namespace kiln::cache {
 /// An empty folder as a lock, since mkdir is atomic on every file system. It outlives a holder that
 /// dies, so one that stays unchanged for `patience` is removed.
 ///
-/// After `deadline`, or if the folder cannot be made or removed, the caller goes on without it.
+/// After `deadline`, if the folder cannot be made or removed, or if a file is in its place or in
+/// it, the caller goes on without it.
 class FolderLock {
  public:
   FolderLock(std::filesystem::path path, std::chrono::milliseconds patience,

@@ -92,8 +92,12 @@ std::optional<std::string> send(redisContext& context, const std::vector<std::st
   if (reply.type != REDIS_REPLY_ERROR) throw Error("its reply to " + command[0] + " is no string");
   // A server that does not know a command repeats its arguments, after the first comma.
   const std::string_view text(reply.str, reply.len);
-  throw Failure(fmt::format("it refused {}: {}", command[0],
-                            detail::printable(text.substr(0, std::min(text.find(','), 200UL)))));
+  const std::string message =
+      fmt::format("it refused {}: {}", command[0],
+                  detail::printable(text.substr(0, std::min(text.find(','), 200UL))));
+  // A server that wants a login refuses every command alike.
+  if (text.starts_with("NOAUTH")) throw Error(message);
+  throw Failure(message);
 }
 
 std::optional<std::string> converse(const Server& server, const std::vector<std::string>& command,

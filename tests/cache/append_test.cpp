@@ -56,9 +56,12 @@ TEST_CASE_METHOD(Text, "a dead writer's lock and half line cost only a wait") {
   CHECK(content_of(path) == "heading\none\nthr\nthree\n");
 }
 
-TEST_CASE_METHOD(Text, "what is in the lock's place is not removed") {
-  const fs::path mine = folder.write("list.kiln-lock", "mine");
-  append({"one"}, 20ms);
+TEST_CASE_METHOD(Text, "what is in the lock's place is neither removed nor waited for") {
+  const bool is_in_folder = GENERATE(false, true);
+  if (is_in_folder) fs::create_directory(folder.path() / "list.kiln-lock");
+  const fs::path mine =
+      folder.write(is_in_folder ? "list.kiln-lock/mine" : "list.kiln-lock", "mine");
+  append({"one"});
   CHECK(content_of(path) == "heading\none\n");
   CHECK(content_of(mine) == "mine");
 }

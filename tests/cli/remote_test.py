@@ -96,7 +96,9 @@ def test_a_wrong_entry_is_never_run_and_is_replaced(kiln, redis, damage):
 
 def test_a_wrong_password_costs_one_warning(kiln, redis):
     assert "WRONGPASS" in only_warning(kiln, redis.url.replace("%2F", ""))
-    assert "NOAUTH" in only_warning(kiln, f"redis://127.0.0.1:{redis.port}?timeout_ms=30000")
+    warning = only_warning(kiln, f"redis://127.0.0.1:{redis.port}?timeout_ms=30000")
+    assert "NOAUTH" in warning
+    assert warning.endswith("going on without it")
 
 
 def test_doctor_tries_the_server(kiln, redis):
