@@ -39,6 +39,14 @@ std::string other_writers(const struct stat& status) {
   return {};
 }
 
+std::string who_else_writes(const std::filesystem::path& path) {
+  struct stat status{};
+  const std::string writers = ::stat(path.c_str(), &status) == 0 ? other_writers(status) : "";
+  if (writers.empty()) return {};
+  return fmt::format("{} can write '{}'; make it yours alone, or set KILN_CACHE_SHARED=1", writers,
+                     detail::printable(path.native()));
+}
+
 std::string why_untrusted(const std::filesystem::path& folder) {
   struct stat status{};
   if (::stat(folder.c_str(), &status) != 0 || !S_ISDIR(status.st_mode)) return {};

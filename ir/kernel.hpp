@@ -223,6 +223,8 @@ struct Kernel {
   std::vector<ValueInfo> values;
   Block body;
   std::vector<std::shared_ptr<const SourceFile>> sources;
+  /// The settings that tuning has put into the body, such as "stages=3", or else empty.
+  std::string choices;
 
   Value new_value(Type type, std::string value_name = {});
   Value new_input(Type type, std::string value_name, Input input);

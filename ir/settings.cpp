@@ -107,6 +107,7 @@ Kernel with_choices(Kernel kernel, const Choices& choices) {
     }
   });
   kernel.body.ops.insert(kernel.body.ops.begin(), constants.begin(), constants.end());
+  if (!choices.empty()) kernel.choices = to_text(choices);
   return kernel;
 }
 

@@ -76,6 +76,8 @@ std::string encode_image(const ImageContents& contents) {
   return out;
 }
 
+bool starts_as_image(std::string_view bytes) { return bytes.starts_with(magic); }
+
 ImageContents decode_image(std::string_view bytes) {
   require(take(bytes, magic.size()) == magic, "it does not start as one");
   require(take_number(bytes) == version, "another version of Kiln made it");

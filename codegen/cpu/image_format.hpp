@@ -27,5 +27,6 @@ std::string encode_image(const ImageContents& contents);
 
 /// Throws Error unless `bytes` are exactly one image whose symbols lie within its memory.
 ImageContents decode_image(std::string_view bytes);
+[[nodiscard]] bool starts_as_image(std::string_view bytes);
 
 }  // namespace kiln::codegen

@@ -85,7 +85,8 @@ Pointer need(Pointer pointer, std::string_view name) {
 template <typename Handle, typename Make>
 kiln_status create(Handle** result, const Make& make) {
   return guarded([&] {
-    *need(result, "the place for the handle") = nullptr;
+    if (result == nullptr) throw ArgumentError("the place for the new handle must not be NULL");
+    *result = nullptr;
     *result = new Handle{make()};
   });
 }

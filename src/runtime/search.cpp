@@ -15,15 +15,8 @@ namespace {
 
 /// Why a whole entry was passed over, if it is for want of trust.
 std::string distrust_of(const std::filesystem::path& entry) {
-  for (const std::filesystem::path& path : {entry.parent_path(), entry}) {
-    struct stat status{};
-    if (::stat(path.c_str(), &status) != 0) continue;
-    if (const std::string writers = cache::other_writers(status); !writers.empty()) {
-      return fmt::format("{} can write '{}'; make it yours alone, or set KILN_CACHE_SHARED=1",
-                         writers, detail::printable(path.native()));
-    }
-  }
-  return {};
+  const std::string of_folder = cache::who_else_writes(entry.parent_path());
+  return of_folder.empty() ? cache::who_else_writes(entry) : of_folder;
 }
 
 /// Shows `nearest` the folder's latest entries, so that a large folder does not make a miss slow.
@@ -65,8 +58,8 @@ Engine::Search::Search(Engine& engine, const ir::Kernel& kernel,
 
 std::unique_ptr<Binary> Engine::Search::run() {
   const deploy::Bundles& bundles = engine_.bundles_;
-  for (const deploy::OpenBundle& bundle : bundles.all()) {
-    engine_.leave_warning(bundle.why_not_for(target_));
+  for (const std::string& warning : bundles.warnings_for(kernel_.name, target_)) {
+    engine_.leave_warning(warning);
   }
   if (take(bundles.exact(specialization_, key_, target_)) || take_from_disk() ||
       take_from_remote() || take(bundles.compatible(kernel_, specialization_, key_, target_))) {
@@ -167,7 +160,8 @@ std::string Engine::Search::explain_miss() const {
   signature::Nearest nearest(key_);
   engine_.for_each_loaded_key([&](const cache::Key& other) { nearest.consider(other); });
   for (const deploy::OpenBundle& bundle : engine_.bundles_.all()) {
-    for (const auto& [id, item] : bundle.content.items()) nearest.consider(item.key);
+    for (const auto& [id, item] : bundle.content.items())
+      nearest.consider(item.key, deploy::target_for(item.key, target_).has_value());
   }
   const std::string problem = survey(engine_.store_.options(), key_.id(), nearest);
   if (!problem.empty()) return "its entry is unusable: " + problem;
@@ -175,7 +169,7 @@ std::string Engine::Search::explain_miss() const {
   return fmt::format("the nearest is {} for {}, and it differs in {}",
                      signature::describe_call(*nearest.key()),
                      detail::printable(value_of(nearest.key()->fields, "target")),
-                     signature::describe(signature::differences(*nearest.key(), key_)));
+                     signature::describe(nearest.differences()));
 }
 
 std::string Engine::Search::describe_miss() const {

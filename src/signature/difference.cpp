@@ -36,11 +36,14 @@ std::string describe_call(const cache::Key& key) {
     if (!name.starts_with(argument_prefix) || is_plain_scalar || value == "absent") continue;
     arguments.push_back(name.substr(argument_prefix.size()) + "=" + value);
   }
-  const std::string_view device = value_of(key.fields, "tuned on");
-  return detail::printable(fmt::format("{}({}), {}, {}{}{}", value_of(key.fields, "kernel"),
-                                       fmt::join(arguments, ", "), value_of(key.fields, "call"),
-                                       value_of(key.fields, "layout"),
-                                       device.empty() ? "" : ": the tuning for ", device));
+  std::string text =
+      fmt::format("{}({}), {}, {}", value_of(key.fields, "kernel"), fmt::join(arguments, ", "),
+                  value_of(key.fields, "call"), value_of(key.fields, "layout"));
+  for (const auto& [name, value] : key.fields) {
+    if (name == "settings") text += ", tuned to " + value;
+    if (name == "tuned on") text += ": the tuning for " + value;
+  }
+  return detail::printable(text);
 }
 
 std::vector<Difference> differences(const cache::Key& from, const cache::Key& to) {
@@ -63,17 +66,26 @@ std::string describe(const std::vector<Difference>& all) {
   return detail::printable(text);
 }
 
-void Nearest::consider(const cache::Key& other) {
+void Nearest::consider(const cache::Key& other, bool has_right_target) {
   if (value_of(other.fields, "kernel") != value_of(wanted_.fields, "kernel")) return;
-  const std::size_t count = differences(other, wanted_).size();
-  if (count == 0) return;
-  // Among equals, a key of the same target and build says more of what the program did.
-  std::size_t distance = 3 * count;
-  for (const std::string_view name : {"target", "compiler"}) {
-    distance += value_of(other.fields, name) == value_of(wanted_.fields, name) ? 0 : 1;
+  cache::Key compared = other;
+  const std::string_view target = value_of(wanted_.fields, "target");
+  for (cache::Field& field : compared.fields) {
+    if (has_right_target && field.name == "target") field.value = target;
   }
+  std::vector<Difference> all = signature::differences(compared, wanted_);
+  if (all.empty()) return;
+  // Among equals, a key of the same target and build says more of what the program did, and
+  // failing that, one whose target is of the same family.
+  std::size_t fields = 3 * all.size();
+  for (const std::string_view name : {"target", "compiler"}) {
+    fields += value_of(compared.fields, name) == value_of(wanted_.fields, name) ? 0 : 1;
+  }
+  const auto unlike = std::ranges::mismatch(target, value_of(other.fields, "target")).in1;
+  const std::pair distance(fields, static_cast<std::size_t>(target.end() - unlike));
   if (best_ && distance >= distance_) return;
   best_ = other;
+  differences_ = std::move(all);
   distance_ = distance;
 }
 

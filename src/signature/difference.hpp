@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "cache/key.hpp"
@@ -29,13 +30,17 @@ class Nearest {
  public:
   explicit Nearest(const cache::Key& wanted) : wanted_(wanted) {}
 
-  void consider(const cache::Key& other);
+  /// With `has_right_target`, its target would have served, and so is no difference.
+  void consider(const cache::Key& other, bool has_right_target = false);
   [[nodiscard]] const std::optional<cache::Key>& key() const { return best_; }
+  /// From that key to the wanted one.
+  [[nodiscard]] const std::vector<Difference>& differences() const { return differences_; }
 
  private:
   const cache::Key& wanted_;
   std::optional<cache::Key> best_;
-  std::size_t distance_ = 0;
+  std::vector<Difference> differences_;
+  std::pair<std::size_t, std::size_t> distance_;
 };
 
 }  // namespace kiln::signature

@@ -73,6 +73,7 @@ cache::Key key_of(const ir::Kernel& kernel, const ir::Specialization& specializa
   if (specialization.sm != 0 && specialization.sm != target.sm()) {
     key.fields.push_back({"lowered as", fmt::format("sm_{}", specialization.sm)});
   }
+  if (!kernel.choices.empty()) key.fields.push_back({"settings", kernel.choices});
   key.fields.push_back({"code", digest_of(kernel)});
   key.fields.push_back({"compiler", compiler_digest()});
   return key;

@@ -11,7 +11,7 @@
 namespace kiln::signature {
 
 std::optional<DType> read_dtype(std::string_view text) {
-  // "float" and "int" are left out, since NumPy and PyTorch disagree on them.
+  // A bare "float" and "int" are left out, since NumPy and PyTorch disagree on them.
   constexpr std::array<std::pair<std::string_view, std::string_view>, 6> long_prefixes{
       {{"float", "f"},
        {"bfloat", "bf"},
@@ -21,6 +21,15 @@ std::optional<DType> read_dtype(std::string_view text) {
        {"half", "f16"}}};
   std::string name(text);
   std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
+  constexpr std::array<std::pair<std::string_view, DType>, 5> torch_names{
+      {{"torch.float", DType::f32},
+       {"torch.double", DType::f64},
+       {"torch.short", DType::i16},
+       {"torch.int", DType::i32},
+       {"torch.long", DType::i64}}};
+  for (const auto& [spelling, dtype] : torch_names) {
+    if (name == spelling) return dtype;
+  }
   for (const std::string_view module : {"torch.", "numpy.", "np.", "jnp."}) {
     if (name.starts_with(module)) name.erase(0, module.size());
   }

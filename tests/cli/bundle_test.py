@@ -1,152 +1,24 @@
-"""KILN_RECORD, manifests and bundles."""
+"""Building bundles, running from them, and the advice when they fall short."""
 
 import contextlib
 import os
 import pty
+import re
 import resource
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.program import LION, NO_COMPILERS, SCALE, Program, origin
+from support.bundles import SERVER, build
+from support.program import LION, SCALE, Program, origin
 
-SERVER = {"KILN_BUNDLES": "app.kilnbundle", "KILN_COMPILE": "never", **NO_COMPILERS}
 BF16_LION = "lion p=bf16[9] g=f32[p] m=f32[p] lr=1"
-
-
-def build(kiln, manifest, options="--exact", **more):
-    """The requests of the bundle that a manifest gives."""
-    kiln.write("app.manifest", manifest)
-    command = f"compile --manifest app.manifest --target cpu -o app.kilnbundle {options}"
-    return [entry["request"] for entry in kiln.report(command, **more)["entries"]]
 
 
 def follow_advice(kiln, message, env=None):
     """Gives the message's last command to a shell, as a user would."""
-    command = message[message.rindex("kiln compile") :].splitlines()[0]
+    command = re.findall(r"(?:KILN_\w+=\S+ )?kiln compile --.*", message)[-1]
     path = {"PATH": f"{kiln.binary.parent}:{os.environ['PATH']}"}
     Program(kiln.folder, "sh").execute(["-c", command], env=path | (env or {}))
-
-
-def test_a_recording_of_many_processes_runs_elsewhere_with_no_compiler(kiln, device):
-    kiln.write("rule.kiln", "fn rule(a: f32) -> f32 { return exp(a) }\n")
-    kiln.write("own.kiln", 'import "rule.kiln"\n' + SCALE.replace("* by", "* rule(by)"))
-    kiln.write("scale.kiln", SCALE + '// "quotes"; \\ \x1b é\n')
-    calls = [
-        "adamw p=f32[9]x3,bf16[5] g=[p] m=[p] v=[p]:0 step=1 lr=f32[]:0.1",
-        "own.kiln x=f16[7]",
-        "scale.kiln x=f32[7]",
-    ]
-    with ThreadPoolExecutor(12) as pool:
-        env = {"KILN_RECORD": "app.manifest"}
-        list(pool.map(lambda call: kiln.run(call, device=device, env=env), calls * 4))
-    heading, *lines = (kiln.folder / "app.manifest").read_text().splitlines()
-    assert heading == "kiln-manifest 1"
-    assert len(lines) == len(set(lines)) == 6  # Two texts and four requests.
-
-    # The machine that builds has neither the kernels' files nor a driver.
-    builder = Program(kiln.folder / "builder", kiln.binary)
-    builder.folder.mkdir()
-    target = kiln.entries()[0]["key"]["target"]
-    builder.text(
-        f"compile --manifest ../app.manifest --target {target} --exact -o ../app.kilnbundle",
-        env={"KILN_LIBCUDA": "/nowhere/libcuda.so.1"},
-    )
-    assert {e["id"] for e in kiln.entries("app.kilnbundle")} == {e["id"] for e in kiln.entries()}
-    env = SERVER | {"KILN_CACHE_DIR": "unused"}
-    for call in calls:
-        assert kiln.run(f"{call} --check", device=device, env=env)["compiles"] == 0
-    assert not (kiln.folder / "unused").exists()
-
-
-def test_a_bundle_carries_imported_files_but_not_the_library(kiln):
-    (kiln.folder / "parts").mkdir()
-    kiln.write("math.kiln", 'import "own.kiln"\nfn rule(a: f32) -> f32 { return exp(a) * TWO }\n')
-    kiln.write("parts/more.kiln", 'import"../math.kiln"fn more(a: f32) -> f32 { return rule(a) }')
-    imports = 'import "math.kiln"\nimport "parts/more.kiln"\nconst TWO = 2\n'
-    kiln.write("own.kiln", imports + SCALE.replace("* by", "* more(rule(by))"))
-    kiln.run("own.kiln x=f32[4]", env={"KILN_RECORD": "recorded"})
-    build(kiln, "own.kiln T=f32")
-    manifest = kiln.report("cache show --bundle app.kilnbundle")["manifest"]
-    assert manifest == (kiln.folder / "recorded").read_text()
-    assert manifest.count("exp(a) * TWO") == 1
-    assert kiln.entries("app.kilnbundle")[0]["id"] == kiln.entries()[0]["id"]
-
-
-def test_a_recording_that_cannot_be_written_costs_one_warning(kiln):
-    call = "run lion p=f32[4],bf16[4] g=[p] m=[p] lr=1 --device cpu"
-    (warning,) = kiln.execute(call, env={"KILN_RECORD": "no/such"}).stderr.splitlines()
-    assert "KILN_RECORD" in warning
-    assert "no/such': No such file or directory" in warning
-
-
-@pytest.mark.parametrize(
-    "manifest",
-    [
-        "\ufefflion P=f16|bf16 G=P M=P",
-        "kiln-manifest 1\r\n\r\n  # Both.\r\nlion\tP=f16|bf16 G=P M=P  # Here too\r\n",
-        "lion P = float16 | torch.bfloat16 G=P M=P\rlion 'p=half[4, 8]' 'g=[p]' 'm=[p]:0' lr=1\n",
-        "+ lion p=f16 g=f16 m=f16;\n+ lion p=bf16 g=bf16 m=bf16; # By a program\n",
-        "\ufefflion P=f16 G=P M=P\r\n\ufeffkiln-manifest 1\r\nlion P=bf16 G=P M=P",
-    ],
-    ids=["bom", "crlf and comments", "spellings", "recorded", "joined"],
-)
-def test_a_manifest_works_as_people_save_it(kiln, manifest):
-    assert build(kiln, manifest) == ["lion p=bf16 g=bf16 m=bf16", "lion p=f16 g=f16 m=f16"]
-
-
-VERSION_1 = (
-    "kiln-manifest 1\n"
-    r'+ @e11637261f31fc55 "import  _1 \n// \"a\"\x3b \\\nkernel double(x: inout f32[*n]) '
-    r'{ each i in n { x[i] = twice(x[i]) } }\n" "fn twice(a: f32) -> f32 { return a + a }\n";'
-    "\n+ @e11637261f31fc55:double x=f32;\n"
-)
-
-
-def test_version_1_of_a_recording_keeps_its_text_and_builds(kiln):
-    build(kiln, VERSION_1)
-    kiln.write("twice.kiln", "fn twice(a: f32) -> f32 { return a + a }\n")
-    kiln.write(
-        "own.kiln",
-        'import "twice.kiln"\n// "a"; \\\n'
-        "kernel double(x: inout f32[*n]) { each i in n { x[i] = twice(x[i]) } }\n",
-    )
-    assert origin(kiln.run("own.kiln x=f32[4]", env=SERVER | {"KILN_RECORD": "again"})) == "disk"
-    assert (kiln.folder / "again").read_text() == VERSION_1
-
-
-def test_a_recorded_line_that_is_cut_short_is_named_and_left_out(kiln):
-    # It would pass for a whole request, which lacks only " list;".
-    kiln.write("cut", "+ lion p=f16 g=f16 m=f16;\n+ lion p=f32 g=f32 m=f32")
-    result = kiln.execute("compile --manifest cut --target cpu")
-    assert result.stderr.startswith("kiln: warning: cut:2: this line is cut short")
-    assert [entry["key"]["arg.p"] for entry in kiln.entries()] == ["f16[*]"]
-
-
-@pytest.mark.parametrize(
-    ("manifest", "message"),
-    [
-        ("\n\nlino p=f32", "app.manifest:3: 'lino' is neither a .kiln file nor a library kernel"),
-        ("# A\r\nlion P=f32 G=P M=flo", "app.manifest:2: lion: 'M' cannot be 'flo'"),
-        ("lion p=f32[40", "app.manifest:1: a [ is not closed; was the line cut short?"),
-        ("lion P=f32", "app.manifest:1: lion: 'g' needs a dtype"),
-        ("lion P=f32,f16 G=P M=P", "'P' cannot be 'f32,f16': write alternatives with '|'"),
-        ("lion P=f32 G=P M=P single list", "contradicts 'single'; for both, write single|list"),
-        ("lion P=f32 G=P M=P dense|strided2 strided2", "'strided2' contradicts 'dense'"),
-        ("lion p=f32:strided G=f32 M=f32", "the layout of [*n] tensors is a word such as strided2"),
-        ("gone.kiln x=f32", "app.manifest:1: cannot read './gone.kiln'"),
-        ("@a x=f32", "app.manifest:1: no line gives the text of '@a'"),
-        ("kiln-manifest 2", "it says 'kiln-manifest 2', and this Kiln reads 'kiln-manifest 1'"),
-        ("lion".encode("utf-16"), "app.manifest:1: it holds a zero byte"),
-        ("\x1b[2J] x", "'\\x1b[2J]' is neither"),
-        ("# Nothing\n", "there is nothing to compile"),
-        ('\n@a "kernel k(x: out f32[]?) { x[] = 1 }"\n@a', "app.manifest:3: cannot build @"),
-    ],
-)
-def test_a_wrong_manifest_is_refused_with_the_line_and_the_cause(kiln, manifest, message):
-    kiln.write("app.manifest", manifest)
-    assert message in kiln.refusal("compile --manifest app.manifest --target cpu -o out", code=1)
-    assert [path.name for path in kiln.folder.iterdir()] == ["app.manifest"]
 
 
 @pytest.mark.usefixtures("needs_nvrtc")
@@ -200,6 +72,63 @@ def test_a_miss_says_what_is_nearest_and_prints_a_command_that_mends_it(kiln, ca
         assert "it differs in p: f32 -> bf16\n" in message
     follow_advice(kiln, message, env={"KILN_BUNDLES": "app.kilnbundle", "KILN_COMPILE": "never"})
     assert origin(kiln.run(call, env=SERVER)) == origin(kiln.run(LION, env=SERVER)) == "disk"
+
+
+def test_a_lower_target_that_runs_here_is_not_blamed_for_a_miss(kiln):
+    kiln.text(f"compile {LION} --target x86-64-v2 --target x86-64-v4-amx -o app.kilnbundle")
+    message = kiln.refusal(f"run {BF16_LION} --device cpu", code=1, env=SERVER)
+    assert "it differs in p: f32 -> bf16\n" in message
+
+
+@pytest.mark.usefixtures("needs_nvrtc")
+def test_a_bundle_for_each_device_costs_no_warning_and_the_right_one_is_mended(kiln):
+    kiln.text(f"compile {LION} --target sm_80 --exact -o gpu")
+    kiln.text(f"compile {LION} --target cpu --exact -o cpu")
+    env = SERVER | {"KILN_BUNDLES": "gpu:cpu"}
+    assert kiln.execute(f"run {LION} --device cpu", env=env).stderr == ""
+    assert kiln.refusal(f"run {BF16_LION} --device cpu", code=1, env=env).endswith(" -o cpu\n")
+    other = kiln.execute("run sgd p=f32[4] g=[p] lr=1 --device cpu", code=1, env=env)
+    assert "the bundle 'gpu' has nothing for x86-64" in other.stderr
+
+
+def test_merging_bundles_loses_no_fallback(kiln):
+    kiln.text(f"compile {LION} --target cpu -o full")
+    kiln.text("compile sgd p=f32[4] g=[p] lr=1 --target cpu --exact -o exact")
+    kiln.text("compile --manifest full --manifest exact -o merged")
+    full, exact, merged = ({e["id"] for e in kiln.entries(n)} for n in ("full", "exact", "merged"))
+    assert full | exact <= merged
+
+
+@pytest.mark.usefixtures("needs_nvrtc")
+def test_a_bundle_is_rebuilt_with_the_lowering_that_it_had(kiln):
+    command = "compile softmax x=f32[3,64] --target sm_90a --exact -o a"
+    kiln.text(command, env={"KILN_LOWER_AS": "sm_80"})
+    whole = (kiln.folder / "a").read_bytes()
+    kiln.text("compile --manifest a -o b")
+    assert (kiln.folder / "b").read_bytes() == whole
+    (kiln.folder / "a").write_bytes(whole[:-1])
+    follow_advice(kiln, kiln.text("cache verify --bundle a", code=1))
+    assert (kiln.folder / "a").read_bytes() == whole
+
+
+def test_the_printed_way_to_a_smaller_bundle_keeps_its_targets(kiln):
+    kiln.write("app.manifest", "sgd P=f16|torch.float G=P")
+    kiln.text("compile --manifest app.manifest --target x86-64-v2 --exact -o a")
+    kiln.write("kept.manifest", re.sub(".*f16.*", "", kiln.text("cache show --bundle a")))
+    follow_advice(kiln, kiln.refusal("cache prune --bundle a", code=2))
+    (entry,) = kiln.entries("a")
+    assert (entry["key"]["arg.p"], entry["key"]["target"]) == ("f32[*]", "x86-64-v2")
+
+
+@pytest.mark.parametrize(
+    "call",
+    ["--request sgd\tP=f32|f16\tG=P", "sgd p=f32[4],f16[4] g=[p] lr=1"],
+    ids=["line", "call"],
+)
+def test_filling_a_cache_that_is_too_small_is_a_failure(kiln, call):
+    command = ["compile", *call.split(" "), "--target=cpu"]
+    message = kiln.refusal(command, code=1, env={"KILN_CACHE_MAX_ENTRIES": "1"})
+    assert "1 of these 2 entries did not stay in the cache, whose limits are 1 entry" in message
 
 
 def test_with_no_bundle_the_printed_command_fills_the_cache(kiln):
@@ -275,16 +204,25 @@ def test_a_failed_write_keeps_the_old_bundle(kiln):
     assert {path: path.read_bytes() for path in kiln.folder.iterdir()} == before
 
 
-def test_a_side_output_replaces_no_input(kiln):
+def test_a_side_output_replaces_only_its_own_kind(kiln):
     kiln.write("scale.kiln", SCALE)
+    kiln.write("other.manifest", "/kernels/scale.kiln:scale T=f32")
+    (kiln.folder / "program").write_bytes(kiln.binary.read_bytes()[:64])
     build(kiln, "scale.kiln T=f32")
     (entry,) = kiln.entries("app.kilnbundle")
+    extract = f"cache show {entry['id']} --bundle app.kilnbundle --extract"
+    for _ in range(2):
+        kiln.text(f"{extract} image")
+        kiln.text("compile --manifest app.kilnbundle -o copy --depfile rule")
     before = {path: path.read_bytes() for path in kiln.folder.iterdir()}
     for command in (
         "compile --manifest app.manifest --target cpu -o new --depfile app.manifest",
         "compile --manifest app.manifest --target cpu -o new --depfile scale.kiln",
         "compile --manifest app.manifest --target cpu -o new --depfile ./new",
-        f"cache show {entry['id']} --bundle app.kilnbundle --extract ./app.kilnbundle",
+        "compile --manifest app.manifest --target cpu -o new --depfile other.manifest",
+        f"{extract} ./app.kilnbundle",
+        f"{extract} app.manifest",
+        f"{extract} program",
     ):
         assert "would replace" in kiln.refusal(command, code=2)
     assert {path: path.read_bytes() for path in kiln.folder.iterdir()} == before

@@ -78,6 +78,7 @@ def test_stats_sums_up_the_entries(kiln, place):
 @pytest.mark.usefixtures("needs_nvrtc")
 def test_show_gives_resources_and_extracts_the_cubin(kiln):
     (entry,) = kiln.report("compile matmul a=f16[8,8] b=[a] --target sm_80")["entries"]
+    kiln.text(f"cache show {entry['id']} --extract matmul.cubin")
     notes = kiln.report(f"cache show {entry['id']} --extract matmul.cubin")["notes"]
     assert (
         min(float(notes[name]) for name in ("registers", "dynamic_shared_bytes", "compile_ms")) > 0
@@ -173,6 +174,8 @@ def test_a_folder_that_all_can_write_is_not_run_from_unless_asked(kiln):
     assert "compiled in" in result.stdout
     assert result.stderr.count("since every user can write there") == 1
     assert "KILN_CACHE_SHARED=1" in kiln.text("doctor")
+    assert "since every user can write there" in kiln.text("cache verify", code=1)
+    kiln.text("cache verify", env={"KILN_CACHE_SHARED": "1"})
     assert origin(kiln.run(LION, env={"KILN_CACHE_SHARED": "1"})) == "disk"
 
 
@@ -182,3 +185,5 @@ def test_a_miss_for_want_of_trust_says_so(kiln):
     os.chmod(path, 0o666)
     message = kiln.refusal(f"run {LION} --device cpu", code=1, env={"KILN_COMPILE": "never"})
     assert f"its entry is unusable: every user can write '{path}'" in message
+    (unusable,) = kiln.report("cache verify", code=1)["unusable"]
+    assert unusable["problem"].startswith(f"every user can write '{path}'")

@@ -106,6 +106,14 @@ def test_a_winner_is_recorded_and_travels_in_a_bundle(kiln, tuned_line):
     assert [width_for(kiln, n, env=shipped) for n in (100, 200)] == [16, 8]
 
 
+def test_the_inspector_tells_a_tuned_binary_by_its_settings(kiln, tuned_line):
+    kiln.write("app.manifest", tuned_line("n<=128", "WIDTH=16"))
+    kiln.text("compile --manifest app.manifest --target cpu")
+    assert kiln.text("cache ls").count("tuned to WIDTH=16") == 1
+    (tuned,) = kiln.report(["cache", "ls", "--match", "tuned to"])["entries"]
+    assert "  settings: none -> WIDTH=16\n" in kiln.text(f"cache why {tuned['id']}")
+
+
 def test_a_setting_that_the_kernel_lacks_stops_neither_a_bundle_nor_a_call(kiln, tuned_line):
     kiln.write("app.manifest", tuned_line("n<=128", "HEIGHT=16"))
     built = kiln.execute("compile --manifest app.manifest --target cpu -o app.kilnbundle")

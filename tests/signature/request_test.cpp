@@ -158,7 +158,7 @@ TEST_CASE_METHOD(Requests, "the nearest key is the one that differs least") {
     nearest.consider(key(lion, words));
   }
   nearest.consider(wanted);
-  CHECK(describe(signature::differences(nearest.key().value(), wanted)) == "p: f32 -> bf16");
+  CHECK(describe(nearest.differences()) == "p: f32 -> bf16");
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdio>
 #include <random>
@@ -68,6 +69,18 @@ fs::path writable_destination(const fs::path& path) {
     fail("write", path, last_reason());
   }
   return destination;
+}
+
+fs::path destination_of(std::string_view option, const fs::path& path, std::string_view kind,
+                        bool (*is_kind)(std::string_view)) {
+  fs::path destination = writable_destination(path);
+  if (!fs::exists(destination)) return destination;
+  const InputFile file(destination);
+  std::string start(std::min<std::uint64_t>(file.size(), 8192), '\0');
+  file.read(0, std::as_writable_bytes(std::span(start)));
+  if (start.empty() || is_kind(start)) return destination;
+  throw UsageError(
+      fmt::format("{} would replace {}, which is not {}", option, quote(path.native()), kind));
 }
 
 Replacement::Replacement(fs::path destination)

@@ -31,6 +31,11 @@ class InputFile {
 /// Replacement can be expected to succeed there.
 std::filesystem::path writable_destination(const std::filesystem::path& path);
 
+/// The same, but against a slip of the hand it refuses a file that `is_kind` does not take for
+/// `kind`, such as "a bundle". That sees the file's start.
+std::filesystem::path destination_of(std::string_view option, const std::filesystem::path& path,
+                                     std::string_view kind, bool (*is_kind)(std::string_view));
+
 /// A file's next content, under a temporary name beside it. The file is untouched until `commit`.
 class Replacement {
  public:

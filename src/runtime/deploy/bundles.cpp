@@ -33,7 +33,12 @@ std::string bundle_name(const std::filesystem::path& path) {
                       : fmt::format("the bundle '{}'", detail::printable(path.native()));
 }
 
-/// The target of a key that this build could have made, if its code runs on `device`.
+std::string compile_command(std::string_view lower_as) {
+  return (lower_as.empty() ? "" : "KILN_LOWER_AS=" + shell_word(lower_as) + " ") + "kiln compile";
+}
+
+}  // namespace
+
 std::optional<codegen::Target> target_for(const cache::Key& key, const codegen::Target& device) {
   const std::string_view name = value_of(key.fields, "target");
   for (codegen::Target built = device; built.level > 0 && signature::runs_on(built, device);
@@ -43,20 +48,30 @@ std::optional<codegen::Target> target_for(const cache::Key& key, const codegen::
   return std::nullopt;
 }
 
-}  // namespace
-
 std::string OpenBundle::name() const { return bundle_name(path); }
 
+bool OpenBundle::serves(const codegen::Target& device, std::string_view kernel) const {
+  return std::ranges::any_of(content.items(), [&](const auto& each) {
+    const cache::Key& key = each.second.key;
+    return (kernel.empty() || value_of(key.fields, "kernel") == kernel) && target_for(key, device);
+  });
+}
+
 std::string OpenBundle::command(std::string_view more, const codegen::Target* device) const {
+  return command_for({}, more, device);
+}
+
+std::string OpenBundle::command_for(std::string_view manifest, std::string_view more,
+                                    const codegen::Target* device) const {
   std::set<std::string> targets;
   if (device != nullptr) targets.insert(device->name());
   for (std::string_view rest = value_of(content.notes(), "targets"); !rest.empty();) {
     targets.insert(shell_word(signature::take_until(rest, " ")));
   }
-  return fmt::format("kiln compile --manifest {0}{1} --target {2}{3} -o {0}",
-                     path.empty() ? "BUNDLE" : shell_word(path.native()), more,
-                     fmt::join(targets, " --target "),
-                     value_of(content.notes(), "exact") == "true" ? " --exact" : "");
+  const std::string file = path.empty() ? "BUNDLE" : shell_word(path.native());
+  return fmt::format("{} --manifest {}{} --target {}{} -o {}", compile_command(lower_as),
+                     manifest.empty() ? file : manifest, more, fmt::join(targets, " --target "),
+                     value_of(content.notes(), "exact") == "true" ? " --exact" : "", file);
 }
 
 std::string OpenBundle::why_unusable() const {
@@ -76,21 +91,21 @@ std::string OpenBundle::why_unusable() const {
 }
 
 std::string OpenBundle::why_not_for(const codegen::Target& device) const {
+  if (serves(device)) return {};
   std::set<std::string_view> targets;
-  for (const auto& [id, item] : content.items()) {
-    if (target_for(item.key, device)) return {};
+  for (const auto& [id, item] : content.items())
     targets.insert(value_of(item.key.fields, "target"));
-  }
   return fmt::format("{} has nothing for {}, only for {}\n  rebuild it: {}", name(), device.name(),
                      detail::printable(fmt::format("{}", fmt::join(targets, ", "))),
                      command({}, &device));
 }
 
-Bundles::Bundles(const Options& options, const std::function<void(const std::string&)>& refuse) {
+Bundles::Bundles(const Options& options, const std::function<void(const std::string&)>& refuse)
+    : lower_as_(options.lower_as) {
   const auto open = [&](const std::filesystem::path& path, const auto& read) {
     std::string problem;
     try {
-      OpenBundle bundle{read(), path};
+      OpenBundle bundle{read(), path, lower_as_};
       problem = bundle.why_unusable();
       if (problem.empty()) bundles_.push_back(std::move(bundle));
     } catch (const cache::FormatError& error) {
@@ -108,6 +123,17 @@ Bundles::Bundles(const Options& options, const std::function<void(const std::str
       return cache::Bundle({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
     });
   }
+}
+
+std::vector<std::string> Bundles::warnings_for(std::string_view kernel,
+                                               const codegen::Target& device) const {
+  std::vector<std::string> warnings;
+  for (const OpenBundle& bundle : bundles_) {
+    if (bundle.serves(device, kernel)) return {};
+    if (std::string why = bundle.why_not_for(device); !why.empty())
+      warnings.push_back(std::move(why));
+  }
+  return warnings;
 }
 
 std::vector<Offer> Bundles::exact(const ir::Specialization& wanted, const cache::Key& key,
@@ -143,19 +169,20 @@ std::string Bundles::command_to_add(const ir::Kernel& kernel, const ir::Speciali
                                     const codegen::Target& device) const {
   const KernelText text = KernelText::of(kernel, kernels::module_text);
   const std::string start = "\n+ " + text.reference();
-  auto bundle = std::ranges::find_if(bundles_, [&](const OpenBundle& each) {
+  const auto has_text = [&](const OpenBundle& each) {
     const std::string& manifest = each.content.manifest();
     return manifest.find(start + ' ') != std::string::npos ||
            manifest.find(start + ';') != std::string::npos;
+  };
+  const auto bundle = std::ranges::max_element(bundles_, {}, [&](const OpenBundle& each) {
+    return std::pair(has_text(each), each.serves(device));
   });
   std::string requests;
-  if (bundle == bundles_.end()) {
-    bundle = bundles_.begin();
-    if (!text.files.empty()) requests = " --request " + shell_word(text.definition());
-  }
+  if (!text.files.empty() && (bundle == bundles_.end() || !has_text(*bundle)))
+    requests = " --request " + shell_word(text.definition());
   requests += " --request " + shell_word(text.reference() + signature::to_words(kernel, wanted));
   if (bundle != bundles_.end()) return bundle->command(requests, &device);
-  return fmt::format("kiln compile{} --target {}", requests, device.name());
+  return fmt::format("{}{} --target {}", compile_command(lower_as_), requests, device.name());
 }
 
 }  // namespace kiln::runtime::deploy

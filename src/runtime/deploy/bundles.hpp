@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,13 +13,20 @@
 
 namespace kiln::runtime::deploy {
 
+/// The target of a key that this build could have made, if its code runs on `device`.
+std::optional<codegen::Target> target_for(const cache::Key& key, const codegen::Target& device);
+
 struct OpenBundle {
   cache::Bundle content;
   /// Empty for one that came from memory.
   std::filesystem::path path;
+  /// The KILN_LOWER_AS that its commands set.
+  std::string lower_as;
 
   /// "the bundle 'app.kilnbundle'"
   [[nodiscard]] std::string name() const;
+  /// Whether an entry runs on `device`: one of that kernel, if a kernel is named.
+  [[nodiscard]] bool serves(const codegen::Target& device, std::string_view kernel = {}) const;
   /// Why this Kiln can run none of it, with the command that mends that, or else nothing.
   [[nodiscard]] std::string why_unusable() const;
   /// The same for one device.
@@ -26,6 +34,9 @@ struct OpenBundle {
   /// The command that builds it again, with `more` options, and for `device` too if one is given.
   [[nodiscard]] std::string command(std::string_view more = {},
                                     const codegen::Target* device = nullptr) const;
+  /// The command that builds the file `manifest` as this was built.
+  [[nodiscard]] std::string command_for(std::string_view manifest, std::string_view more = {},
+                                        const codegen::Target* device = nullptr) const;
 };
 
 struct Offer {
@@ -41,6 +52,10 @@ class Bundles {
   Bundles(const Options& options, const std::function<void(const std::string&)>& refuse);
 
   [[nodiscard]] const std::vector<OpenBundle>& all() const { return bundles_; }
+
+  /// Says which bundles have nothing for `device`, unless another has this kernel for it.
+  [[nodiscard]] std::vector<std::string> warnings_for(std::string_view kernel,
+                                                      const codegen::Target& device) const;
 
   /// The entries with this very key.
   [[nodiscard]] std::vector<Offer> exact(const ir::Specialization& wanted, const cache::Key& key,
@@ -58,6 +73,7 @@ class Bundles {
 
  private:
   std::vector<OpenBundle> bundles_;
+  std::string lower_as_;
 };
 
 }  // namespace kiln::runtime::deploy

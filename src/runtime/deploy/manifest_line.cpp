@@ -59,7 +59,7 @@ std::string quoted_word(std::string_view text) {
 
 std::vector<std::string> split_words(std::string_view line) {
   std::vector<std::string> words;
-  bool follows_space = true, joins = false, is_bracketed = false;
+  bool follows_space = true, joins = false, is_bracketed = false, has_bar = false;
   while (!line.empty() && !(follows_space && line[0] == '#')) {
     const char letter = line[0];
     line.remove_prefix(1);
@@ -67,9 +67,13 @@ std::vector<std::string> split_words(std::string_view line) {
       follows_space = true;
       continue;
     }
+    if (letter == '=' && has_bar) throw Error("a '|' has no alternative after it");
     const bool is_joint = letter == '=' || letter == '|';
-    if (words.empty() || (follows_space && !joins && !is_joint && !is_bracketed))
+    if (words.empty() || (follows_space && !joins && !is_joint && !is_bracketed)) {
       words.emplace_back();
+      has_bar = false;
+    }
+    has_bar |= letter == '|';
     follows_space = false;
     joins = is_joint;
     if (letter == '[' || letter == ']') is_bracketed = letter == '[';

@@ -188,11 +188,12 @@ Build build_bundle(const Options& options, const Manifest& manifest, const Build
                   });
   std::erase_if(result.entries, [&](const Build::Made& made) { return ids.erase(made.id) == 0; });
   for (const Target& target : build.targets) targets.insert(target.name());
-  result.bundle = cache::encode_bundle({{"kiln", std::string(version())},
-                                        {"compiler", signature::compiler_digest()},
-                                        {"targets", fmt::format("{}", fmt::join(targets, " "))},
-                                        {"exact", build.is_exact ? "true" : "false"}},
-                                       manifest.text(), entries);
+  std::vector<cache::Field> notes{{"kiln", std::string(version())},
+                                  {"compiler", signature::compiler_digest()},
+                                  {"targets", fmt::format("{}", fmt::join(targets, " "))},
+                                  {"exact", build.is_exact ? "true" : "false"}};
+  if (!options.lower_as.empty()) notes.push_back({"lowered as", options.lower_as});
+  result.bundle = cache::encode_bundle(notes, manifest.text(), entries);
   return result;
 }
 

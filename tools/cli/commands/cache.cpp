@@ -1,4 +1,5 @@
 // The inspector's commands that change nothing.
+#include <elf.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -7,6 +8,8 @@
 #include <utility>
 
 #include "cache/eviction.hpp"
+#include "cache/trust.hpp"
+#include "codegen/cpu/image_format.hpp"
 #include "ir/scalar.hpp"
 #include "src/runtime/deploy/manifest.hpp"
 #include "src/signature/difference.hpp"
@@ -82,13 +85,10 @@ int show_bundle(const Catalog& catalog, bool json) {
   return 0;
 }
 
-void extract(const cache::Entry& entry, const std::filesystem::path& origin,
-             const std::filesystem::path& path) {
-  if (std::error_code absent; equivalent(path, origin, absent)) {
-    throw UsageError(
-        fmt::format("--extract would replace {}, which holds the entry", quote(path.native())));
-  }
-  replace_file(writable_destination(path), entry.binary);
+bool is_cubin_or_image(std::string_view start) {
+  constexpr std::size_t machine = offsetof(Elf64_Ehdr, e_machine);
+  return codegen::starts_as_image(start) || (start.starts_with(ELFMAG) && start.size() > machine &&
+                                             static_cast<unsigned char>(start[machine]) == EM_CUDA);
 }
 
 std::string latest_id(const Catalog& catalog) {
@@ -151,7 +151,11 @@ int show_cache_entry(const CacheRequest& request, bool json) {
   const Listed listed = catalog.find(*request.id);
   const cache::Entry& entry = listed.entry.value();
   const std::filesystem::path& origin = catalog.bundle() != nullptr ? catalog.path() : listed.path;
-  if (!request.extract.empty()) extract(entry, origin, request.extract);
+  if (!request.extract.empty()) {
+    replace_file(
+        destination_of("--extract", request.extract, "a cubin or a CPU image", is_cubin_or_image),
+        entry.binary);
+  }
   if (json) {
     Json report = catalog.to_json(listed);
     report["source"] = entry.source;
@@ -249,14 +253,19 @@ int verify_cache(const CacheRequest& request, bool json) {
   std::uint64_t checked = 0;
   Json unusable = Json::array();
   std::vector<Row> rows;
-  catalog.for_each([&](const Listed& listed) {
+  const bool needs_trust = catalog.bundle() == nullptr && !Options::from_environment().cache_shared;
+  catalog.for_each([&](Listed listed) {
     ++checked;
-    if (listed.entry) return;
+    if (listed.entry && needs_trust) listed.problem = cache::who_else_writes(listed.path);
+    if (listed.problem.empty()) return;
+    listed.entry.reset();
     unusable.push_back(catalog.to_json(listed));
     rows.push_back({listed.id, listed.problem});
   });
   std::vector<std::string> problems;
   if (catalog.bundle() != nullptr) problems = problems_of(*catalog.bundle());
+  if (std::string why = needs_trust ? cache::why_untrusted(catalog.path()) : ""; !why.empty())
+    problems.push_back(std::move(why));
   if (json) {
     Json report = catalog.heading();
     report.update({{"checked", checked}, {"unusable", unusable}, {"problems", problems}});

@@ -33,6 +33,7 @@ Catalog::Catalog(const CacheRequest& request) : request_(request), path_(request
   }
   try {
     bundle_.emplace(runtime::deploy::OpenBundle{cache::Bundle::read(path_), path_});
+    bundle_->lower_as = value_of(bundle_->content.notes(), "lowered as");
   } catch (const cache::FormatError& error) {
     throw Error(fmt::format("the bundle {} is unusable: {}", quote(path_.native()), error.what()));
   }

@@ -50,16 +50,20 @@ void emit(const Call& call, const std::vector<Target>& targets, const std::strin
   if (json) print_json({{"stages", stages}});
 }
 
-void store(const Call& call, const std::vector<Target>& targets, bool json) {
+void store(const Options& options, const Call& call, const std::vector<Target>& targets,
+           bool json) {
   Json entries = Json::array();
   std::vector<Row> rows;
+  std::vector<std::string> ids;
   for (const Target target : targets) {
     for (const runtime::Precompiled& entry :
          runtime::precompile(call.kernel, place_for(call, target).arguments(), target.name())) {
+      ids.push_back(entry.id);
       entries.push_back({{"id", entry.id}, {"target", entry.target}, {"cached", entry.was_cached}});
       rows.push_back({entry.id, entry.target, entry.was_cached ? "already cached" : "compiled"});
     }
   }
+  expect_in_cache(options, ids);
   json ? print_json({{"entries", entries}}) : print_table(rows);
 }
 
@@ -93,7 +97,7 @@ int compile_call(const CallRequest& call_request, const CompileRequest& request,
     }
     precompile(options, request, lines, json);
   } else if (request.stage.empty()) {
-    store(call, targets, json);
+    store(options, call, targets, json);
   } else {
     emit(call, targets, request.stage, json);
   }

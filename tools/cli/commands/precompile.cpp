@@ -7,10 +7,12 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <fstream>
 
 #include "cache/bundle.hpp"
 #include "cache/encoding.hpp"
 #include "cache/file.hpp"
+#include "cache/folder.hpp"
 #include "src/signature/spelling.hpp"
 #include "tools/cli/commands/precompile.hpp"
 #include "tools/cli/errors.hpp"
@@ -29,38 +31,54 @@ void warn(const std::vector<std::string>& warnings) {
   }
 }
 
-/// A bundle also says how it was built.
+/// How the bundles among the manifests were built.
+struct Inherited {
+  std::vector<std::string> targets;
+  /// One bundle with fallbacks is enough to keep them.
+  std::optional<bool> is_exact;
+  std::string lower_as;
+};
+
+std::string read_pipe(const std::filesystem::path& path) {
+  std::ifstream pipe(path, std::ios::binary);
+  if (!pipe) throw cache::IoError("open", path, errno);
+  return {std::istreambuf_iterator<char>(pipe), {}};
+}
+
 void read_manifest(const std::filesystem::path& path, deploy::Manifest& manifest,
-                   CompileRequest& inherited) {
+                   Inherited& inherited) {
   try {
-    std::string bytes = cache::File(path, O_RDONLY | O_NONBLOCK).read(cache::max_bundle_bytes);
+    std::error_code ignored;
+    const bool is_pipe = std::filesystem::is_fifo(path, ignored);
+    std::string bytes =
+        is_pipe ? read_pipe(path)
+                : cache::File(path, O_RDONLY | O_NONBLOCK).read(cache::max_bundle_bytes);
     if (!cache::Bundle::has_magic(bytes))
-      return manifest.add(bytes, path.native(), path.parent_path());
+      return manifest.add(bytes, path.native(),
+                          is_pipe || path == "/dev/stdin" ? "." : path.parent_path());
     const cache::Bundle bundle(std::move(bytes));
     manifest.add(bundle.manifest(), path.native(), std::nullopt);
     for (std::string_view rest = value_of(bundle.notes(), "targets"); !rest.empty();) {
       inherited.targets.emplace_back(signature::take_until(rest, " "));
     }
-    inherited.is_exact |= value_of(bundle.notes(), "exact") == "true";
+    inherited.is_exact =
+        inherited.is_exact.value_or(true) && value_of(bundle.notes(), "exact") == "true";
+    if (inherited.lower_as.empty()) inherited.lower_as = value_of(bundle.notes(), "lowered as");
   } catch (const cache::FormatError& error) {
     throw Error(fmt::format("{} is unusable: {}", quote(path.native()), error.what()));
   }
 }
 
-/// Guards the manifest, or any other file, against a slip of the hand.
-std::filesystem::path bundle_destination(const std::filesystem::path& path) {
-  std::filesystem::path destination = writable_destination(path);
-  if (!std::filesystem::exists(destination)) return destination;
-  const InputFile file(destination);
-  std::string start(std::min<std::uint64_t>(file.size(), 8), '\0');
-  file.read(0, std::as_writable_bytes(std::span(start)));
-  if (start.empty() || cache::Bundle::has_magic(start)) return destination;
-  throw UsageError(fmt::format("-o would replace {}, which is not a bundle", quote(path.native())));
+bool is_make_rule(std::string_view text) {
+  const std::string_view line = text.substr(0, text.find('\n'));
+  return line.starts_with('/') &&
+         (line.ends_with(':') || line.find(": ") != std::string_view::npos);
 }
 
 std::filesystem::path depfile_destination(const CompileRequest& request,
                                           const deploy::Manifest& manifest) {
-  std::filesystem::path destination = writable_destination(request.depfile);
+  std::filesystem::path destination =
+      destination_of("--depfile", request.depfile, "a bundle's rule for make", is_make_rule);
   std::vector<std::filesystem::path> taken(manifest.files().begin(), manifest.files().end());
   taken.insert(taken.end(), request.manifests.begin(), request.manifests.end());
   taken.emplace_back(request.output);
@@ -131,10 +149,22 @@ void print_build(const deploy::Build& build, const std::string& output, bool jso
 
 }  // namespace
 
-void precompile(const Options& options, const CompileRequest& request, std::string_view call_lines,
+void expect_in_cache(const Options& options, const std::vector<std::string>& ids) {
+  const auto lost = std::ranges::count_if(ids, [&](const std::string& id) {
+    return !std::filesystem::exists(cache::entry_path(options.cache_dir, id));
+  });
+  if (lost == 0) return;
+  throw Error(fmt::format(
+      "{} of these {} entries did not stay in the cache, whose limits are {} and {}; raise "
+      "KILN_CACHE_MAX_ENTRIES or KILN_CACHE_MAX_SIZE, or write a bundle with -o",
+      lost, ids.size(), format_count(options.cache_max_entries, "entry", "entries"),
+      format_bytes(options.cache_max_size)));
+}
+
+void precompile(Options options, const CompileRequest& request, std::string_view call_lines,
                 bool json) {
   deploy::Manifest manifest;
-  CompileRequest inherited;
+  Inherited inherited;
   for (const std::string& path : request.manifests) read_manifest(path, manifest, inherited);
   try {
     manifest.add(fmt::format("{}\n{}", fmt::join(request.requests, "\n"), call_lines), "--request",
@@ -144,22 +174,30 @@ void precompile(const Options& options, const CompileRequest& request, std::stri
   }
   warn(manifest.warnings());
   if (manifest.requests().empty()) throw Error("there is nothing to compile: no line is a request");
-  const auto destination = request.output.empty() ? "" : bundle_destination(request.output);
+  const auto destination = request.output.empty() ? ""
+                                                  : destination_of("-o", request.output, "a bundle",
+                                                                   cache::Bundle::has_magic);
   const auto depfile = request.depfile.empty() ? "" : depfile_destination(request, manifest);
 
   deploy::Build build;
   {
     const ProgressBar bar;
     const bool inherits = request.targets.empty();
+    if (inherits && options.lower_as.empty()) options.lower_as = inherited.lower_as;
     const deploy::BuildOptions how{
         .targets = parse_targets(inherits ? inherited.targets : request.targets, options),
-        .is_exact = request.is_exact || (inherits && inherited.is_exact),
+        .is_exact = request.is_exact || (inherits && inherited.is_exact.value_or(false)),
         .jobs = request.jobs,
         .on_progress = [&](std::size_t done, std::size_t total) { bar.show(done, total); }};
     build =
         (destination.empty() ? deploy::fill_cache : deploy::build_bundle)(options, manifest, how);
   }
   warn(build.warnings);
+  if (destination.empty()) {
+    std::vector<std::string> ids;
+    for (const deploy::Build::Made& made : build.entries) ids.push_back(made.id);
+    expect_in_cache(options, ids);
+  }
   if (!depfile.empty()) replace_file(depfile, make_rule(request.output, request, manifest));
   if (!destination.empty()) replace_file(destination, build.bundle);
   print_build(build, request.output, json);

@@ -13,8 +13,11 @@ namespace kiln::cli {
 std::vector<codegen::Target> parse_targets(const std::vector<std::string>& names,
                                            const Options& options);
 
+/// Throws Error if the cache has evicted any of the entries that were just put there.
+void expect_in_cache(const Options& options, const std::vector<std::string>& ids);
+
 /// Builds the request's manifests and lines, and `call_lines`, into a bundle or the cache.
-void precompile(const Options& options, const CompileRequest& request, std::string_view call_lines,
+void precompile(Options options, const CompileRequest& request, std::string_view call_lines,
                 bool json);
 
 }  // namespace kiln::cli
