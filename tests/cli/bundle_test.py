@@ -9,9 +9,7 @@ import subprocess
 
 import pytest
 from support.bundles import SERVER, build
-from support.program import LION, SCALE, Program, origin
-
-BF16_LION = "lion p=bf16[9] g=f32[p] m=f32[p] lr=1"
+from support.program import BF16_LION, LION, SCALE, Program, origin
 
 
 def follow_advice(kiln, message, env=None):

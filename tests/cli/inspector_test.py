@@ -6,9 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support.program import LION, SCALE, origin
+from support.program import BF16_LION, LION, SCALE, origin
 
-BF16_LION = "lion p=bf16[9] g=f32[p] m=f32[p] lr=1"
 REQUESTS = ["--request=lion P=f32|bf16 G=f32 M=f32", "--request=sgd P=f16 G=P list"]
 
 

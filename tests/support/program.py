@@ -6,6 +6,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+BF16_LION = "lion p=bf16[9] g=f32[p] m=f32[p] lr=1"
 LION = "lion p=f32[1000] g=[p] m=[p] lr=1e-4"
 
 NO_COMPILERS = {"KILN_LIBLLVM": "/nowhere/libLLVM.so", "KILN_LIBNVRTC": "/nowhere/libnvrtc.so"}

@@ -57,12 +57,8 @@ bool OpenBundle::serves(const codegen::Target& device, std::string_view kernel) 
   });
 }
 
-std::string OpenBundle::command(std::string_view more, const codegen::Target* device) const {
-  return command_for({}, more, device);
-}
-
-std::string OpenBundle::command_for(std::string_view manifest, std::string_view more,
-                                    const codegen::Target* device) const {
+std::string OpenBundle::command(std::string_view more, const codegen::Target* device,
+                                std::string_view manifest) const {
   std::set<std::string> targets;
   if (device != nullptr) targets.insert(device->name());
   for (std::string_view rest = value_of(content.notes(), "targets"); !rest.empty();) {

@@ -32,11 +32,10 @@ struct OpenBundle {
   /// The same for one device.
   [[nodiscard]] std::string why_not_for(const codegen::Target& device) const;
   /// The command that builds it again, with `more` options, and for `device` too if one is given.
+  /// It reads the bundle's own requests, unless a `manifest` is named.
   [[nodiscard]] std::string command(std::string_view more = {},
-                                    const codegen::Target* device = nullptr) const;
-  /// The command that builds the file `manifest` as this was built.
-  [[nodiscard]] std::string command_for(std::string_view manifest, std::string_view more = {},
-                                        const codegen::Target* device = nullptr) const;
+                                    const codegen::Target* device = nullptr,
+                                    std::string_view manifest = {}) const;
 };
 
 struct Offer {

@@ -42,7 +42,7 @@ int remove_entries(const CacheRequest& request, cache::PruneRules rules, bool js
     throw UsageError(
         "a bundle is read-only; to make a smaller one, save what 'kiln cache show --bundle' prints "
         "as kept.manifest, delete lines from it, and run\n  " +
-        catalog.bundle()->command_for("kept.manifest"));
+        catalog.bundle()->command({}, nullptr, "kept.manifest"));
   }
   rules.is_dry_run = request.is_dry_run;
   const cache::Pruned pruned = cache::prune(catalog.path(), rules);
