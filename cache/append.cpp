@@ -30,13 +30,17 @@ std::string addition(std::string_view text, std::string_view heading,
     if (!has_line(text, line)) added += line + '\n';
   }
   if (added.empty() || text.ends_with('\n')) return added;
-  return std::string(text.empty() ? heading : "") + '\n' + added;
+  // A writer may have died within the heading.
+  return std::string(heading.starts_with(text) ? heading.substr(text.size()) : "") + '\n' + added;
 }
 
-std::string text_of(const File& file, const std::filesystem::path& path) {
+std::string text_of(const File& file, const std::filesystem::path& path, std::string_view heading) {
   try {
     std::string text = file.read(max_text_bytes);
     if (text.find('\0') != std::string::npos) throw FormatError("it is not a text file");
+    if (text.find(heading) == std::string::npos && !heading.starts_with(text)) {
+      throw FormatError("it holds other text, and no line says '" + std::string(heading) + "'");
+    }
     return text;
   } catch (const FormatError& error) {
     throw IoError("append to", path, error.what());
@@ -50,13 +54,13 @@ void append_new_lines(const std::filesystem::path& path, std::string_view headin
   // A second round finds the lines, unless a writer that had lost its lock wrote over them.
   for (int round = 0; round < 10; ++round) {
     if (const std::optional<File> file = File::find(path);
-        file && addition(text_of(*file, path), heading, lines).empty()) {
+        file && addition(text_of(*file, path, heading), heading, lines).empty()) {
       return;
     }
     const FolderLock lock(path.native() + ".kiln-lock", patience, 100 * patience);
     // NFS shows a file's present length only to one who opens it anew.
     File file(path, O_RDWR | O_CREAT | O_APPEND | O_NONBLOCK);
-    const std::string text = text_of(file, path);
+    const std::string text = text_of(file, path, heading);
     file.write(addition(text, heading, lines), text.size());
     file.sync_and_close();
   }

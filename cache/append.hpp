@@ -12,8 +12,9 @@
 
 namespace kiln::cache {
 
-/// Appends those of `lines` that the file lacks, after `heading` if it is new or empty. A lock that
-/// stays unchanged for `patience` was left by a dead process, and is broken. Throws Error.
+/// Appends those of `lines` that the file lacks, after `heading` if it is new or empty. Any other
+/// file must hold `heading`. A lock that stays unchanged for `patience` was left by a dead process,
+/// and is broken. Throws Error.
 void append_new_lines(const std::filesystem::path& path, std::string_view heading,
                       std::span<const std::string> lines,
                       std::chrono::milliseconds patience = std::chrono::seconds(5));

@@ -67,9 +67,21 @@ TEST_CASE_METHOD(Text, "what is in the lock's place is neither removed nor waite
 }
 
 TEST_CASE_METHOD(Text, "a line is known whatever ends it, and only if it is whole") {
-  overwrite(path, "one\r\nand two\n");
+  overwrite(path, "heading\r\none\r\nand two\n");
   append({"one", "two"});
-  CHECK(content_of(path) == "one\r\nand two\ntwo\n");
+  CHECK(content_of(path) == "heading\r\none\r\nand two\ntwo\n");
+}
+
+TEST_CASE_METHOD(Text, "half a heading is completed") {
+  overwrite(path, "head");
+  append({"one"});
+  CHECK(content_of(path) == "heading\none\n");
+}
+
+TEST_CASE_METHOD(Text, "text that lacks the heading is left alone") {
+  overwrite(path, "import torch\n");
+  CHECK_THAT(message_of<Error>([&] { append({"one"}); }), contains("no line says 'heading'"));
+  CHECK(content_of(path) == "import torch\n");
 }
 
 TEST_CASE_METHOD(Text, "a file that is not text is left alone") {
