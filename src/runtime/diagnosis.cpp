@@ -126,8 +126,8 @@ std::string check_cache(const Options& options) {
   return shown(folder) + (nearest == folder ? "" : ", which the first compile will create");
 }
 
-std::string check_bundle(const fs::path& path, const cuda::Driver* driver) {
-  const deploy::Bundles bundles({.bundles = {path}},
+std::string check_bundle(const Options& options, const fs::path& path, const cuda::Driver* driver) {
+  const deploy::Bundles bundles({.bundles = {path}, .lower_as = options.lower_as},
                                 [](const std::string& why) { throw Error(why); });
   const deploy::OpenBundle& bundle = bundles.all().front();
   const bool has_gpu = driver != nullptr && driver->device_count() > 0;
@@ -168,7 +168,7 @@ std::vector<Finding> diagnose(const Options& options) {
   findings.push_back(examine("nvrtc", [&] { return check_nvrtc(options, driver); }));
   findings.push_back(examine("cache", [&] { return check_cache(options); }));
   for (const fs::path& path : options.bundles) {
-    findings.push_back(examine("bundle", [&] { return check_bundle(path, driver); }));
+    findings.push_back(examine("bundle", [&] { return check_bundle(options, path, driver); }));
   }
   if (!options.remote_cache.empty())
     findings.push_back(examine("remote", [&] { return check_remote(options); }));

@@ -42,7 +42,13 @@ struct Inherited {
 std::string read_pipe(const std::filesystem::path& path) {
   std::ifstream pipe(path, std::ios::binary);
   if (!pipe) throw cache::IoError("open", path, errno);
-  return {std::istreambuf_iterator<char>(pipe), {}};
+  std::string bytes, piece(1 << 16, '\0');
+  while (pipe.read(piece.data(), std::ssize(piece)).gcount() > 0) {
+    if (bytes.size() >= cache::max_bundle_bytes)
+      throw cache::FormatError("it goes on past " + format_bytes(cache::max_bundle_bytes));
+    bytes.append(piece, 0, pipe.gcount());
+  }
+  return bytes;
 }
 
 void read_manifest(const std::filesystem::path& path, deploy::Manifest& manifest,
