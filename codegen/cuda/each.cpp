@@ -17,10 +17,6 @@ using ir::Op;
 using ir::Opcode;
 using ir::Value;
 
-bool is_collective(const Op& op) {
-  return is_stream(op) || is_block_reduction(op.code) || op.code == Opcode::barrier;
-}
-
 bool joins_lanes(const Op& each) { return each.block_size > 0 || !each.results.empty(); }
 
 /// The address of each stream, with the size of its elements.
@@ -80,7 +76,18 @@ class EachEmitter {
 
   void open_lanes() { out_.open("UNROLL for (int lane = 0; lane < {}; ++lane)", geometry_.lanes); }
 
+  /// Its operands are tested for the ordinary range once for all the lanes.
+  [[nodiscard]] bool shares_range_test(const Op& op) const {
+    return (op.code == Opcode::sqrt || op.code == Opcode::divide) &&
+           kernel_.dtype(op.result()) == DType::f32 &&
+           dependences_[op.result()].on(ir::Dependence::element);
+  }
+
   void emit(const ir::Block& block) {
+    const auto is_collective = [&](const Op& op) {
+      return is_stream(op) || is_block_reduction(op.code) || op.code == Opcode::barrier ||
+             shares_range_test(op);
+    };
     std::vector<const Op*> streams;
     for (Phase& phase : split_into_phases(block, dependences_, is_collective)) {
       for (const Op* op : phase.uniform) code_.emit(*op);
@@ -195,6 +202,14 @@ class EachEmitter {
       code_.declare(op.result(), geometry_.lanes);
       code_.mark(op.location);
       return join(code_.name(op.result()), op.operands[0], combiner_of(op.code), each_.block_size);
+    }
+    if (shares_range_test(op)) {
+      std::vector<std::string> arrays;
+      for (const Value operand : op.operands) arrays.push_back(array_of(operand));
+      code_.declare(op.result(), geometry_.lanes);
+      code_.mark(op.location);
+      return out_.line("{}({}, {});", op.code == Opcode::sqrt ? "square_roots" : "quotients",
+                       code_.name(op.result()), fmt::join(arrays, ", "));
     }
     code_.emit_control(
         op, {[&](const ir::Block& block) { emit(block); },

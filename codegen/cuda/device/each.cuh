@@ -76,6 +76,49 @@ INLINE void write_packed(char* base, const Lanes& lanes, const T (&from)[count])
   }
 }
 
+// sqrtf and / branch around rare operands, so that one lane's work cannot overlap the next one's.
+// These two branch once. Where nothing can overflow or underflow, correcting the hardware's
+// estimate by its exact residual rounds as IEEE 754 asks.
+template <int count>
+INLINE void square_roots(f32 (&root)[count], const f32 (&x)[count]) {
+  u32 furthest = 0;
+  UNROLL for (int lane = 0; lane < count; ++lane) {
+    furthest = maximum(furthest, bitcast<u32>(x[lane]) - bitcast<u32>(0x1p-100f));
+  }
+  if (furthest >= 0x7f800000 - bitcast<u32>(0x1p-100f)) {
+    UNROLL for (int lane = 0; lane < count; ++lane) root[lane] = sqrtf(x[lane]);
+    return;
+  }
+  UNROLL for (int lane = 0; lane < count; ++lane) {
+    f32 inverse;
+    asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x[lane]));
+    const f32 guess = x[lane] * inverse;
+    root[lane] = fmaf(fmaf(-guess, guess, x[lane]), inverse * 0.5f, guess);
+  }
+}
+
+template <int count>
+INLINE void quotients(f32 (&quotient)[count], const f32 (&a)[count], const f32 (&b)[count]) {
+  // All magnitudes must lie between 2^-60 and 2^60. Multiplying is twice as fast as comparing.
+  bool is_ordinary = true;
+  f32 squares = 0;
+  UNROLL for (int lane = 0; lane < count; ++lane) {
+    squares = fmaf(a[lane], a[lane], fmaf(b[lane], b[lane], squares));
+    is_ordinary &= (fabsf(a[lane]) > 0x1p-60f) & (fabsf(b[lane]) > 0x1p-60f);
+  }
+  if (!(is_ordinary && squares < 0x1p120f)) {
+    UNROLL for (int lane = 0; lane < count; ++lane) quotient[lane] = a[lane] / b[lane];
+    return;
+  }
+  UNROLL for (int lane = 0; lane < count; ++lane) {
+    f32 inverse;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(b[lane]));
+    inverse = fmaf(inverse, fmaf(-b[lane], inverse, 1), inverse);
+    const f32 guess = a[lane] * inverse;
+    quotient[lane] = fmaf(inverse, fmaf(-b[lane], guess, a[lane]), guess);
+  }
+}
+
 // The last member of a list whose first block is not past this one.
 INLINE int member_of_block(const u32* first_block, int count) {
   int member = 0;

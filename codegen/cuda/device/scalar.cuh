@@ -125,7 +125,9 @@ struct Stored<bool> {
 
 template <class T>
 INLINE T read(const char* base, i64 offset, bool mask) {
-  return mask ? T(reinterpret_cast<const typename Stored<T>::type*>(base)[offset]) : T(0);
+  // In bytes, a stride that is a factor of the offset is scaled once, and not for each element.
+  const char* from = base + offset * sizeof(T);
+  return mask ? T(*reinterpret_cast<const typename Stored<T>::type*>(from)) : T(0);
 }
 template <class T>
 INLINE void write(char* base, i64 offset, bool mask, T value) {
