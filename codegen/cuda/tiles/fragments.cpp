@@ -260,7 +260,7 @@ void Fragments::emit_write(const Op& op) {
   const int run = run_of(op);
   code_->mark(op.location);
   if (layout_.is_accumulator && !op.is_atomic && op.run == 8 &&
-      ir::is_half(kernel_.dtype(access.value())) && shape.columns % 32 == 0 &&
+      ir::is_half(kernel_.dtype(access.value())) && shape.columns % 16 == 0 &&
       plan_.residences.is_addressable(access.offset()) &&
       plan_.residences.is_addressable(access.mask())) {
     return emit_wide_write(op);
@@ -288,17 +288,30 @@ void Fragments::emit_write(const Op& op) {
 void Fragments::emit_wide_write(const Op& op) {
   const ir::TileAccess access(op);
   const Shape shape = shape_of_access(kernel_, op);
+  const auto store = [&](Place place) {
+    const std::string offset = at(access.offset(), place);
+    const std::string mask = both(is_inside(shape, place, true), at(access.mask(), place));
+    out_.line("store_run({} + 2 * {}, 0, {}, run);", code_->text(access.address()), offset, mask);
+  };
   for_places(shape, 8, [&](Place& place) {
+    if (shape.columns % 32 != 0) {
+      // The last 16 columns are too few to trade.
+      out_.open("if (c == {})", shape.columns / 32 * 8);
+      out_.open("UNROLL for (int i = 0; i < 2; ++i)");
+      const std::string pair = pair_at(access.value(), "c + 2 * i");
+      out_.line("const u32 run[1] = {{{}}};", pair);
+      store(place_at("c + 2 * i"));
+      out_.close();
+      out_.line("continue;");
+      out_.close();
+    }
     out_.line("u32 run[4];");
     out_.open("UNROLL for (int i = 0; i < 4; ++i)");
     const std::string pair = pair_at(access.value(), "c + 2 * i");
     out_.line("run[i] = {};", pair);
     out_.close();
     out_.line("transpose_across_lanes(run, thread);");
-    Place own{place.row, "(c * 4 + thread % 4 * 8)"};
-    const std::string offset = at(access.offset(), own);
-    const std::string mask = both(is_inside(shape, own, true), at(access.mask(), own));
-    out_.line("store_run({} + 2 * {}, 0, {}, run);", code_->text(access.address()), offset, mask);
+    store({place.row, "(c * 4 + thread % 4 * 8)"});
   });
 }
 
