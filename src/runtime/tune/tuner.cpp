@@ -81,6 +81,7 @@ class Tuner {
     result_.settings = ir::to_text(best_.choices);
     result_.default_seconds = default_seconds.count();
     result_.seconds = (best_.choices.empty() ? default_seconds : seconds).count();
+    for (Tuning::Trial& trial : result_.trials) trial.seconds *= result_.default_seconds;
     return std::move(result_);
   }
 
@@ -136,13 +137,16 @@ class Tuner {
       if (!c.problem.empty()) continue;
       std::pair times(rehearsal_.time(*c.kernel), rehearsal_.time(*best_.kernel));
       if (times.first / times.second < hopeless) times = race(*c.kernel, *best_.kernel);
-      trial.seconds = times.first.count();
+      // Until the search ends, as a share of the defaults' time.
+      trial.seconds = times.first / times.second * best_share_;
       if (times.second / times.first <= gain) continue;
       gain = times.second / times.first;
       winner = &c;
     }
-    if (winner != nullptr) best_ = *winner;
-    return winner != nullptr;
+    if (winner == nullptr) return false;
+    best_ = *winner;
+    best_share_ /= gain;
+    return true;
   }
 
   const ir::Kernel& kernel_;
@@ -150,6 +154,7 @@ class Tuner {
   ir::Specialization aimed_;
   Runtime runtime_;
   Candidate best_;
+  double best_share_ = 1;
   Rehearsal rehearsal_;
   std::set<std::string> seen_;
   Tuning result_;
