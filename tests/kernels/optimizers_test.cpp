@@ -201,7 +201,7 @@ TEST_CASE("a hyper-parameter out of its range is refused by name") {
   const auto refusal = [&](std::string_view name, Kernel::ArgumentList arguments) {
     return message_of<ArgumentError>([&] { cpu.runtime().kernel(name)(arguments); });
   };
-  CHECK(refusal("lion", {p, g, m, NAN}) == "lion: argument 'lr' must be 0 or more, but got nan");
+  CHECK(refusal("lion", {p, g, m, NAN}) == "lion: argument 'lr' must be finite, but got nan");
   CHECK(refusal("lion", {p, g, m, 1, 1.5}) ==
         "lion: argument 'beta1' must lie in [0, 1], but got 1.5");
   CHECK(refusal("adamw", {p, g, m, v, 0, 0.1}) ==

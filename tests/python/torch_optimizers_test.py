@@ -10,6 +10,7 @@ from helpers import keys_loaded, refused, run_python
 from training import assert_same, contents, give_gradients, parameters_of, resumed, train, weights
 
 import kiln
+from kiln import optim
 from kiln.torch import AdamW, Lion
 
 both = pytest.mark.parametrize("optimizer_type", [Lion, AdamW])
@@ -80,11 +81,50 @@ def test_neither_lr_nor_step_enters_the_key(device):
     assert [x["step"] for x in contents(optimizer)] == [1001] * 3
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        Lion,
+        AdamW,
+        kiln.torch.Lion8bit,
+        kiln.torch.AdamW8bit,
+        lambda params: kiln.torch.Optimizer(params, optim.adamw(1e-3)),
+    ],
+)
+def test_a_rate_that_a_scheduler_rounds_to_just_under_0_steps_and_resumes(make):
+    optimizer = make(weights())
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, end_factor=0, total_iters=5)
+    for step in range(7):
+        train(optimizer, [step])
+        scheduler.step()
+    assert -1e-15 < optimizer.param_groups[0]["lr"] < 0
+    assert_same(*(contents(train(run, [7])) for run in (resumed(optimizer, make), optimizer)))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_a_distributed_checkpoint_of_torchs_adamw_loads(is_flat, tmp_path):
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint import state_dict
+
+    options = state_dict.StateDictOptions(flatten_optimizer_state_dict=is_flat)
+    theirs, ours = train(torch.optim.AdamW(weights(), lr=0.5), range(3)), AdamW(weights())
+    source, model = (torch.nn.ParameterList(parameters_of(run)) for run in (theirs, ours))
+    saved = state_dict.get_optimizer_state_dict(source, theirs, options=options)
+    checkpoint.save(saved, checkpoint_id=tmp_path)
+    state = state_dict.get_optimizer_state_dict(model, ours, options=options)
+    planner = checkpoint.DefaultLoadPlanner(allow_partial_load=True)
+    checkpoint.load(state, checkpoint_id=tmp_path, planner=planner)
+    state_dict.set_optimizer_state_dict(model, ours, state, options=options)
+    assert_same(list(ours.state.values()), list(theirs.state.values()))
+    assert ours.param_groups[0]["lr"] == 0.5
+
+
 @both
 def test_a_fault_in_the_last_group_changes_nothing(optimizer_type, device):
     optimizer = train(optimizer_type([{"params": [p]} for p in weights(device)]), [0])
     before = contents(optimizer)
-    for lr, problem in (("x", "must be a real scalar"), (-1, "must be 0 or more")):
+    for lr, problem in (("x", "must be a real scalar"), (float("nan"), "must be finite")):
         optimizer.param_groups[-1]["lr"] = lr
         with refused(f"argument 'lr' {problem}"):
             optimizer.step()

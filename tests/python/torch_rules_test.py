@@ -241,7 +241,7 @@ def test_a_first_group_that_stands_still_does_not_stop_the_average():
     [
         (optim.linear_schedule(1, 0, 5), {"lr": 0.1}, "a group cannot set 'lr'"),
         (1, {"momentum": 0.5}, "a group cannot set 'momentum'"),
-        (1, {"lr": math.nan}, "argument 'lr' must be 0 or more, but got nan"),
+        (1, {"lr": math.nan}, "argument 'lr' must be finite, but got nan"),
         (
             lambda count: None,
             {},

@@ -63,6 +63,12 @@ class BaseOptimizer(torch.optim.Optimizer, abc.ABC):
         if not 0 <= group["seed"] < 2**64:
             raise self._refusal(f"argument 'seed' must lie in [0, 2^64), but got {group['seed']}")
 
+    def _check_loaded_group(self, group: Group) -> None:
+        # torch's schedulers may leave a rate just under 0.
+        if "lr" in group:
+            group = group | {"lr": abs(real(type(self).__name__, "lr", group["lr"]))}
+        self._check_group(group)
+
     def _check_first_step(self, parameter: torch.Tensor) -> None:
         if parameter.dtype not in _DTYPES:
             raise self._refusal(
@@ -137,7 +143,7 @@ class BaseOptimizer(torch.optim.Optimizer, abc.ABC):
             groups = self._loaded_groups(checkpoint)
             rest = dict(checkpoint["state"])
             for group, current in zip(groups, self.param_groups, strict=True):
-                self._check_group(group)
+                self._check_loaded_group(group)
                 for key, parameter in zip(group["params"], current["params"], strict=True):
                     if saved := rest.pop(key, None):
                         where = f"{type(self).__name__}: the checkpoint's state for parameter {key}"

@@ -5,6 +5,7 @@ that all parameters share are in the first group, as is `has_stepped`.
 """
 
 import contextlib
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -79,17 +80,19 @@ class Optimizer(BaseOptimizer):
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
+        self._require_not_negative(group, *self._followers)
         self._check_settings(group)
 
-    def _check_settings(self, group: Group, *, may_wait: bool = True) -> None:
+    def _check_settings(self, group: Group) -> None:
+        """What every step checks. It never waits for a tensor's value."""
         for key in sorted(self._fixed.intersection(group)):
             raise self._refusal(
                 f"a group cannot set '{key}'; give it to the rule. A group may set only 'lr' and "
                 "'weight_decay', where the rule has one constant value for it"
             )
         for key in self._followers:
-            if may_wait or not isinstance(group[key], torch.Tensor):
-                self._require_not_negative(group, key)
+            if not isinstance(group[key], torch.Tensor):
+                self._require(key, group[key], "be finite", math.isfinite)
 
     def add_param_group(self, param_group: Group) -> None:
         for key in ("stochastic_rounding", "seed"):
@@ -242,7 +245,7 @@ class Optimizer(BaseOptimizer):
     def _update(self) -> None:
         shared, program = self._shared(), self._program()
         for group in self.param_groups:
-            self._check_settings(group, may_wait=False)
+            self._check_settings(group)
         places, call = self._members(program)
         if not places:
             return
