@@ -1,5 +1,6 @@
 """Any kernel on any framework's tensors."""
 
+import copy
 import fractions
 
 import numpy as np
@@ -36,6 +37,12 @@ def test_every_kind_of_real_scalar_shares_one_key(scale, device):
         scale(x, y, by=by)
         assert y.tolist() == [float(by)] * 4
     assert keys_loaded() == before
+
+
+def test_a_module_that_holds_a_kernel_can_be_copied(scale):
+    module = torch.nn.Module()
+    module.scale = scale
+    assert copy.deepcopy(module).scale is copy.copy(scale) is scale
 
 
 def test_a_0d_integer_for_a_constant_has_the_key_of_the_int(fill, device):

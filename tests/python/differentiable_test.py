@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import refused
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import kiln
 from kiln.torch import differentiable
@@ -42,6 +43,21 @@ def test_a_pair_traces_with_no_graph_break(gate, device):
         x, w = torch.randn(2, size, dtype=torch.float64, device=device)
         (gradient,) = torch.autograd.grad(compiled(x.requires_grad_(), w), x, torch.ones_like(w))
         torch.testing.assert_close(gradient, 6 * x * w)
+
+
+def test_an_operator_is_named_after_the_text_of_its_pair(gate):
+    def operator_of(function):
+        x = torch.ones(2)
+        nodes = make_fx(function)(x, x).graph.nodes
+        return next(node.target.name() for node in nodes if node.op == "call_function")
+
+    def pair(backward):
+        return differentiable(kiln.parse(PAIR, "gate"), kiln.parse(backward, "gate_backward"))
+
+    assert pair(PAIR) is gate
+    # Exported programs hold this name.
+    assert operator_of(gate) == "kiln::gate_e77b0936a2999dec"
+    assert operator_of(pair(PAIR.replace("2 * gain", "gain + gain"))) != operator_of(gate)
 
 
 def test_a_gradient_that_backward_lacks_is_an_error(gate):

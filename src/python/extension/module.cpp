@@ -12,11 +12,14 @@
 #include <optional>
 
 #include "kiln/kiln.hpp"
+#include "src/kernels/library.hpp"
 #include "src/python/extension/call.hpp"
 #include "src/python/extension/parameters.hpp"
 #include "src/python/extension/rules.hpp"
 #include "src/python/extension/sparse.hpp"
 #include "src/python/extension/xla.hpp"
+#include "src/runtime/deploy/kernel_text.hpp"
+#include "src/runtime/loaded_kernel.hpp"
 #include "src/runtime/options.hpp"
 
 namespace kiln::python {
@@ -151,6 +154,11 @@ nb::dict tune(const Kernel& kernel, const nb::args& positional, const nb::kwargs
   return result;
 }
 
+std::string reference_to(const Kernel& kernel) {
+  const ir::Kernel& code = runtime::Access::of(kernel).ir();
+  return runtime::deploy::KernelText::of(code, kernels::module_text).reference();
+}
+
 void define(nb::module_& core) {
   // Modules keep kernels in globals, which Python need not clear before it exits.
   nb::set_leak_warnings(false);
@@ -163,7 +171,11 @@ void define(nb::module_& core) {
       .def("_prepare", [](const Kernel& kernel, const nb::args& positional,
                           const nb::kwargs& named) { Call(kernel, positional, named).prepare(); })
       .def("tune", tune)
+      // A kernel never changes.
+      .def("__copy__", [](nb::object self) { return self; })
+      .def("__deepcopy__", [](nb::object self, nb::handle /*memo*/) { return self; })
       .def_prop_ro("_name", &Kernel::name)
+      .def_prop_ro("_reference", reference_to)
       .def_prop_ro("_parameters", parameters_of);
 
   core.def("kernel", [](std::string_view name) { return runtime().kernel(name); });

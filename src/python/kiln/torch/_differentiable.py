@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import hashlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ from kiln.torch._functional import Functional
 if TYPE_CHECKING:
     from kiln._core import Kernel
 
-_serial_numbers = itertools.count()
+_functions: dict[str, Callable[..., Any]] = {}
 
 
 def _check_pair(forward: Functional, backward: Functional) -> None:
@@ -41,7 +41,15 @@ def differentiable(forward: Kernel, backward: Kernel) -> Callable[..., Any]:
     """
     ahead, back = Functional(forward), Functional(backward)
     _check_pair(ahead, back)
-    name = f"kiln::{ahead.name}_{next(_serial_numbers)}"
+    # torch's compile cache and exported programs know an operator by its name alone.
+    digest = hashlib.sha256(f"{forward._reference} {backward._reference}".encode()).hexdigest()
+    name = f"kiln::{ahead.name}_{digest[:16]}"
+    if name not in _functions:
+        _functions[name] = _register(name, ahead, back)
+    return _functions[name]
+
+
+def _register(name: str, ahead: Functional, back: Functional) -> Callable[..., Any]:
     operator, back_operator = ahead.register(name), back.register(f"{name}_backward")
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
