@@ -1,4 +1,4 @@
-"""Lion8bit and AdamW8bit beside bitsandbytes, whose CPU back end serves on every device."""
+"""Lion8bit and AdamW8bit beside bitsandbytes."""
 
 import copy
 import math
@@ -65,16 +65,16 @@ def test_a_code_is_that_of_the_nearest_level(function, device):
     assert_same(codes.cpu().long(), expected)
 
 
-@both
-def test_each_step_follows_bitsandbytes_from_its_checkpoint(kind, bnb, device):
+def check_each_step(kind, bnb, device, their_device):
     options = SMALL | {"lr": 1e-3, "weight_decay": 0.1}
-    theirs = train(getattr(bnb.optim, kind.__name__)(weights(), **options), [0])
+    theirs = train(getattr(bnb.optim, kind.__name__)(weights(their_device), **options), [0])
     for step in range(1, 8):
         ours = kind([p.detach().to(device, copy=True) for p in parameters_of(theirs)])
         ours.load_state_dict(theirs.state_dict())
         train(ours, [step]), train(theirs, [step])
         for actual, p in zip(contents(ours), parameters_of(theirs), strict=True):
             expected = theirs.state[p] | {"p": p.detach()}
+            expected = {name: torch.as_tensor(x).cpu() for name, x in expected.items()}
             assert actual.keys() == expected.keys()
             assert actual.pop("step") == expected["step"]
             for name, value in actual.items():
@@ -86,6 +86,16 @@ def test_each_step_follows_bitsandbytes_from_its_checkpoint(kind, bnb, device):
                     assert (a != b).float().mean() < 0.01
                 else:
                     torch.testing.assert_close(value, expected[name], rtol=2e-5, atol=1e-6)
+
+
+@both
+def test_each_step_follows_bitsandbytes_from_its_checkpoint(kind, bnb, device):
+    check_each_step(kind, bnb, device, "cpu")
+
+
+@both
+def test_each_step_follows_the_cuda_kernels_of_bitsandbytes(kind, bnb, gpu):
+    check_each_step(kind, bnb, gpu, gpu)
 
 
 @both
