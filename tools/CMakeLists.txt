@@ -23,6 +23,12 @@ add_executable(kiln-bench ${benchmarks})
 target_link_libraries(kiln-bench PRIVATE kiln_cli)
 target_compile_options(kiln-bench PRIVATE -O0)
 
+# Of a template's copies the linker keeps the first, which must be the library's optimized one.
+foreach(program IN ITEMS kiln_program kiln-bench)
+  target_link_options(${program} PRIVATE
+    "LINKER:--whole-archive,$<TARGET_FILE:kiln_ir>,$<TARGET_FILE:kiln_core>,--no-whole-archive")
+endforeach()
+
 kiln_generate(kiln-bench Embed bench_sources.inc bench/*.cu)
 
 include("${PROJECT_SOURCE_DIR}/cmake/Install.cmake")
