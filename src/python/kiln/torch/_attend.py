@@ -1,5 +1,6 @@
 """What every front end of attention shares: its arguments, autocast and the dropout's seed."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -59,12 +60,16 @@ def with_rank(tensor: Tensor, rank: int) -> Tensor:
     return tensor[(None,) * (rank - tensor.ndim)] if tensor.ndim < rank else tensor
 
 
-def autocast(tensor: Tensor) -> Tensor:
+def autocast(*tensors: Tensor) -> Sequence[Tensor]:
     """As torch casts the operands of a matrix product."""
-    kind = "cuda" if tensor.is_cuda else "cpu"
-    if torch.is_autocast_enabled(kind) and tensor.is_floating_point() and tensor.itemsize < 8:
-        return tensor.to(torch.get_autocast_dtype(kind))
-    return tensor
+    kind = "cuda" if tensors[0].is_cuda else "cpu"
+    if not torch.is_autocast_enabled(kind):
+        return tensors
+    dtype = torch.get_autocast_dtype(kind)
+    return [
+        x.to(dtype) if x.dtype != dtype and x.is_floating_point() and x.itemsize < 8 else x
+        for x in tensors
+    ]
 
 
 def _converted(caller: str, name: str, value: Any) -> Any:
@@ -93,7 +98,7 @@ def attend(caller: str, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tupl
     }
     # A caller who chose one 16-bit dtype keeps it, as with flash-attention.
     if q.dtype == torch.float32 or not q.dtype == k.dtype == v.dtype:
-        q, k, v = autocast(q), autocast(k), autocast(v)
+        q, k, v = autocast(q, k, v)
     scale = values.get("scale")
     if scale is not None and scale <= 0:
         # The kernel takes only a positive scale.

@@ -132,13 +132,18 @@ _NO_GRADIENTS = (None,) * (len(OPTIONS) - 2)
 
 
 class _Attention(torch.autograd.Function):
+    """Each input costs torch time, so those that can have no gradient come as one."""
+
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        inputs = (*inputs[:-1], *inputs[-1])
         output = _forward(*inputs)
         _save(ctx, inputs, output)
         return output
 
-    backward = staticmethod(_gradients)
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
+        return _gradients(ctx, *gradients)[:6]
 
 
 def _refuse_second_derivative(ctx: Any, *gradients: Any) -> None:
@@ -173,7 +178,7 @@ def run(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[Tenso
     elif forward_ad._current_level >= 0 and any(map(_has_tangent, (q, k, v, *values))):
         raise no_forward_mode("attention")
     elif torch.is_grad_enabled():
-        o, lse = _Attention.apply(q, k, v, *values)  # type: ignore[no-untyped-call]
+        o, lse = _Attention.apply(q, k, v, *values[:2], values[2:])  # type: ignore[no-untyped-call]
     else:
         o, lse = _forward(q, k, v, *values)
     return o, lse

@@ -38,6 +38,29 @@ def _common_batch(*tensors: Tensor) -> tuple[int, ...]:
     return batch
 
 
+def _broadcast(
+    q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool
+) -> tuple[tuple[int, ...], Tensor, Tensor, Tensor]:
+    """The common batch sizes, and each tensor as [batch, heads, length, dim]."""
+    # A small model's step waits for the host, so the usual call leaves early.
+    a, b, c = q.shape, k.shape, v.shape
+    is_aligned = len(a) == len(b) == len(c) == 4 and a[0] == b[0] == c[0] and b[1] == c[1]
+    if is_aligned and (a[1] == b[1] or (enable_gqa and a[1] != 1)):
+        return (a[0],), q, k, v
+    rank = max(q.ndim, k.ndim, v.ndim, 4)
+    q, k, v = (with_rank(tensor, rank) for tensor in (q, k, v))
+    batch = _common_batch(q, k, v)
+    q, k, v = (_one_batch_axis(tensor, batch) for tensor in (q, k, v))
+    k, v = _with_heads_of(k, v), _with_heads_of(v, k)
+    q = _with_heads_of(q, k)
+    if not enable_gqa and k.shape[1] != 1 and k.shape[1] != q.shape[1]:
+        raise ArgumentError(
+            f"{_NAME}: 'query' has {q.shape[1]} heads, but 'key' has {k.shape[1]}; "
+            "pass enable_gqa=True to share them"
+        )
+    return batch, q, k, v
+
+
 def _is_top_left(bias: Any, queries: int, keys: int, is_causal: bool) -> bool:
     """The corner of a CausalBias."""
     if is_causal:
@@ -68,16 +91,8 @@ def scaled_dot_product_attention(
         if tensor.ndim < 2:
             require_tensor(_NAME, name, tensor, "...", "length", "dim")
     rank = max(query.ndim, key.ndim, value.ndim)
-    q, k, v = (with_rank(autocast(tensor), max(rank, 4)) for tensor in (query, key, value))
-    batch = _common_batch(q, k, v)
-    q, k, v = (_one_batch_axis(tensor, batch) for tensor in (q, k, v))
-    k, v = _with_heads_of(k, v), _with_heads_of(v, k)
-    q = _with_heads_of(q, k)
-    if not enable_gqa and k.shape[1] != 1 and k.shape[1] != q.shape[1]:
-        raise ArgumentError(
-            f"{_NAME}: 'query' has {q.shape[1]} heads, but 'key' has {k.shape[1]}; "
-            "pass enable_gqa=True to share them"
-        )
+    q, k, v = autocast(query, key, value)
+    batch, q, k, v = _broadcast(q, k, v, enable_gqa)
 
     masks, top_left = {}, True
     if is_causal_bias(attn_mask):

@@ -98,7 +98,7 @@ class MatMul:
         require_tensor("MatMul", "a", a)
         require_tensor("MatMul", "b", b)
         rank = max(a.ndim, b.ndim)
-        a, b = (with_rank(autocast(x), 4) for x in (a, b))
+        a, b = (with_rank(x, 4) for x in autocast(a, b))
         self._check(a, b)
         batch = b.shape[0] if a.shape[0] == 1 else a.shape[0]
         c: Tensor = self._product(a.expand(batch, -1, -1, -1), b.expand(batch, -1, -1, -1))
