@@ -258,6 +258,14 @@ def test_a_setting_that_goes_wrong_later_is_refused_by_the_step(rate, changes, m
     assert_same(parameters_of(optimizer), weights())
 
 
+def test_a_decay_that_turns_negative_is_refused_by_the_step():
+    optimizer = Optimizer(weights(), optim.adamw(1))
+    optimizer.param_groups[0]["weight_decay"] = -1
+    with refused("argument 'weight_decay' must be 0 or more, but got -1"):
+        train(optimizer, [0])
+    assert_same(parameters_of(optimizer), weights())
+
+
 def test_a_group_that_the_mask_does_not_cover_is_not_added():
     optimizer = Optimizer(weights(), optim.lion(1, mask=[True, False, True]))
     with refused("a list of 6 bools"):

@@ -91,8 +91,13 @@ class Optimizer(BaseOptimizer):
                 "'weight_decay', where the rule has one constant value for it"
             )
         for key in self._followers:
-            if not isinstance(group[key], torch.Tensor):
+            if isinstance(group[key], torch.Tensor):
+                continue
+            if key == "lr":
+                # torch's schedulers may round it to just under 0.
                 self._require(key, group[key], "be finite", math.isfinite)
+            else:
+                self._require_not_negative(group, key)
 
     def add_param_group(self, param_group: Group) -> None:
         for key in ("stochastic_rounding", "seed"):
