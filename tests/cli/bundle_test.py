@@ -158,7 +158,9 @@ def test_another_build_says_so_at_once_and_can_list_verify_and_rebuild(kiln):
     assert "1 entry checked, 0 unusable" in later.text(
         "cache verify --bundle app.kilnbundle", code=1
     )
-    found = later.text("doctor", env={"KILN_BUNDLES": "app.kilnbundle", "KILN_LOWER_AS": "sm_80"})
+    env = {"KILN_BUNDLES": "app.kilnbundle"}
+    assert "rebuild it: kiln compile" in later.text("doctor", env=env)
+    found = later.text("doctor", env=env | {"KILN_LOWER_AS": "sm_80"})
     assert "rebuild it: KILN_LOWER_AS=sm_80 kiln compile" in found
     (kiln.folder / "scale.kiln").rename(kiln.folder / "moved.kiln")
     follow_advice(later, message)
