@@ -14,6 +14,7 @@
 #include "cache/store.hpp"
 #include "kiln/error.hpp"
 #include "tests/support/catch.hpp"
+#include "tests/support/fork.hpp"
 #include "tests/support/temporary_folder.hpp"
 
 namespace kiln::test {
@@ -43,23 +44,6 @@ inline std::string content_of(const std::filesystem::path& path) {
 
 inline void overwrite(const std::filesystem::path& path, std::string_view content) {
   std::ofstream(path, std::ios::binary) << content;
-}
-
-/// Runs `body` in a child process. Catch cannot report from there, so `body` returns its verdict.
-template <typename Body>
-pid_t spawn(const Body& body) {
-  const pid_t child = fork();
-  if (child != 0) return child;
-  try {
-    _exit(body() ? 0 : 1);
-  } catch (...) {
-    _exit(2);
-  }
-}
-
-inline bool succeeds(pid_t child) {
-  int status = -1;
-  return child > 0 && waitpid(child, &status, 0) == child && status == 0;
 }
 
 /// A cache folder that does not exist yet.

@@ -16,6 +16,7 @@
 #include "codegen/loader/shared_library.hpp"
 #include "src/runtime/cpu/thread_pool.hpp"
 #include "src/runtime/cuda/driver.hpp"
+#include "tests/support/fork.hpp"
 
 namespace {
 
@@ -81,7 +82,7 @@ std::string is_global(Text symbol) {
 /// The remaining steps run in the child.
 std::string fork_and_wait(Text /*unused*/) {
   std::fflush(stdout);
-  if (fork() == 0) return "child";
+  if (kiln::test::fork_child() == 0) return "child";
   int status = 0;
   wait(&status);
   _exit(status == 0 ? 0 : 1);

@@ -1,10 +1,8 @@
 #include "src/runtime/cpu/thread_pool.hpp"
 
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <csignal>
 #include <map>
 #include <stdexcept>
@@ -14,6 +12,7 @@
 #include "src/runtime/cpu/float_environment.hpp"
 #include "src/runtime/cpu/limits.hpp"
 #include "tests/support/catch.hpp"
+#include "tests/support/fork.hpp"
 #include "tests/support/temporary_folder.hpp"
 
 namespace kiln::test::thread_pool_test {
@@ -40,19 +39,6 @@ void on_a_worker(const Action& action) {
     if (std::this_thread::get_id() != caller && !done.exchange(true)) action();
     while (!done) std::this_thread::yield();
   });
-}
-
-/// A forked child has a new pool.
-template <typename Predicate>
-bool holds_in_a_child(const Predicate& predicate) {
-  const pid_t child = fork();
-  if (child == 0) {
-    alarm(30);
-    _exit(predicate() ? 0 : 1);
-  }
-  int status = -1;
-  waitpid(child, &status, 0);
-  return status == 0;
 }
 
 int quota_with(const std::map<std::string, std::string>& files) {
@@ -105,7 +91,7 @@ TEST_CASE("a child forked while another thread is inside the pool gets workers o
   std::thread caller([&] {
     parallel_for(2, 0, [&](std::int64_t, std::int64_t) {
       ++inside;
-      while (!forked) std::this_thread::yield();
+      while (!forked) std::this_thread::sleep_for(std::chrono::milliseconds(10));
     });
   });
   while (inside < 2) std::this_thread::yield();

@@ -14,6 +14,7 @@
 #include "src/runtime/loaded_kernel.hpp"
 #include "tests/support/backend.hpp"
 #include "tests/support/catch.hpp"
+#include "tests/support/fork.hpp"
 #include "tests/support/mock_gpu.hpp"
 
 namespace kiln::test::bundle_test {
@@ -202,7 +203,7 @@ TEST_CASE("Lion runs from a bundle, and 10000 warm calls touch no file") {
                  contains("--request 'lion p=f16 g=f32 m=f32'"));
 
   constexpr int cannot_filter = 2;
-  const pid_t child = fork();
+  const pid_t child = fork_child();
   if (child == 0) {
     lion({p[0], g[0], m[0], 1});
     if (!forbid_files()) _exit(cannot_filter);

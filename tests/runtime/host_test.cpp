@@ -1,11 +1,10 @@
-#include <sys/wait.h>
-#include <unistd.h>
 #include <xmmintrin.h>
 
 #include <bit>
 
 #include "tests/support/backend.hpp"
 #include "tests/support/catch.hpp"
+#include "tests/support/fork.hpp"
 #include "tests/support/mock_gpu.hpp"
 
 namespace kiln::test::host_test {
@@ -16,18 +15,6 @@ constexpr std::string_view scale_text =
 
 /// Enough for the work to be shared between threads.
 constexpr std::size_t size = 1 << 17;
-
-template <typename Predicate>
-bool holds_in_a_child(const Predicate& predicate) {
-  const pid_t child = fork();
-  if (child == 0) {
-    alarm(60);
-    _exit([&]() noexcept { return predicate(); }() ? 0 : 1);
-  }
-  int status = -1;
-  waitpid(child, &status, 0);
-  return status == 0;
-}
 
 TEST_CASE("a forked child runs old binaries on the CPU, and compiles new ones") {
   const Backend cpu(Backend::Kind::cpu);
