@@ -258,10 +258,13 @@ def test_a_setting_that_goes_wrong_later_is_refused_by_the_step(rate, changes, m
     assert_same(parameters_of(optimizer), weights())
 
 
-def test_a_decay_that_turns_negative_is_refused_by_the_step():
+@pytest.mark.parametrize(
+    ("decay", "rule"), [("-1", "be 0 or more"), ("inf", "be finite"), ("nan", "be finite")]
+)
+def test_a_decay_that_goes_wrong_later_is_refused_by_the_step(decay, rule):
     optimizer = Optimizer(weights(), optim.adamw(1))
-    optimizer.param_groups[0]["weight_decay"] = -1
-    with refused("argument 'weight_decay' must be 0 or more, but got -1"):
+    optimizer.param_groups[0]["weight_decay"] = float(decay)
+    with refused(f"argument 'weight_decay' must {rule}, but got {decay}"):
         train(optimizer, [0])
     assert_same(parameters_of(optimizer), weights())
 

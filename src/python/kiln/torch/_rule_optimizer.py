@@ -93,10 +93,9 @@ class Optimizer(BaseOptimizer):
         for key in self._followers:
             if isinstance(group[key], torch.Tensor):
                 continue
-            if key == "lr":
-                # torch's schedulers may round it to just under 0.
-                self._require(key, group[key], "be finite", math.isfinite)
-            else:
+            self._require(key, group[key], "be finite", math.isfinite)
+            # torch's schedulers may round a rate to just under 0.
+            if key != "lr":
                 self._require_not_negative(group, key)
 
     def add_param_group(self, param_group: Group) -> None:
