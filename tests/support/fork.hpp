@@ -58,7 +58,7 @@ inline bool succeeds(pid_t child) {
 template <typename Predicate>
 bool holds_in_a_child(const Predicate& predicate) {
   return succeeds(spawn([&] {
-    alarm(60);
+    alarm(30);
     return predicate();
   }));
 }
