@@ -10,13 +10,23 @@
 #include <string>
 #include <string_view>
 
+#include "cache/lock.hpp"
+
 namespace kiln::cache {
 
-/// Appends those of `lines` that the file lacks, after `heading` if it is new or empty. Any other
-/// file must hold `heading`. A lock that stays unchanged for `patience` was left by a dead process,
-/// and is broken. Throws Error.
-void append_new_lines(const std::filesystem::path& path, std::string_view heading,
+struct Heading {
+  /// Starts a new file, and tells its format.
+  std::string_view line;
+  /// The heading of an earlier format that may be mixed with this one, and the line that such a
+  /// file gains. That line holds `line`.
+  std::string_view earlier, upgrade;
+};
+
+/// Appends those of `lines` that the file lacks, after the heading if it is new or empty. Any other
+/// file must hold either heading. A lock that stays unchanged for `patience` is a dead or stopped
+/// process's, and is broken. Throws Error.
+void append_new_lines(const std::filesystem::path& path, const Heading& heading,
                       std::span<const std::string> lines,
-                      std::chrono::milliseconds patience = std::chrono::seconds(5));
+                      std::chrono::milliseconds patience = lock_patience);
 
 }  // namespace kiln::cache

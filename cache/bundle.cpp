@@ -13,7 +13,7 @@ namespace kiln::cache {
 namespace {
 
 constexpr std::string_view bundle_magic = "kiln-bdl";
-constexpr std::uint64_t bundle_version = 1;
+constexpr std::uint64_t bundle_version = 2;
 constexpr std::size_t head_length = bundle_magic.size() + 16 + digest_length;
 
 }  // namespace
@@ -43,7 +43,7 @@ std::string encode_bundle(const std::vector<Field>& notes, std::string_view mani
 Bundle::Bundle(std::string bytes) : bytes_(std::move(bytes)) {
   const std::string_view all = bytes_;
   Decoder head(bundle_magic, all.substr(0, head_length));
-  if (const std::uint64_t found = head.number(); found != bundle_version) {
+  if (const std::uint64_t found = head.number(); found < 1 || found > bundle_version) {
     throw VersionError(found, bundle_version);
   }
   const std::uint64_t index_length = head.number();

@@ -1,4 +1,4 @@
-// Many entries in one read-only file. In the terms of encoding.hpp, version 1 is:
+// Many entries in one read-only file. In the terms of encoding.hpp, version 2 is:
 //
 //   "kiln-bdl"   8 bytes
 //   number       the version
@@ -13,6 +13,8 @@
 //   seal         of the index                                 +
 //
 //   the entries (entry.hpp), each with its own seal, in order of id
+//
+// Version 1 differs only in the format of its manifest, which the manifest's reader migrates.
 //
 // Entries have a version of their own, so a build can list and rebuild a bundle whose entries it
 // cannot read.

@@ -9,6 +9,7 @@
 
 #include "cache/file.hpp"
 #include "cache/key.hpp"
+#include "kiln/detail/path.hpp"
 
 namespace kiln::cache {
 namespace {
@@ -32,7 +33,8 @@ bool is_temporary_name(std::string_view name) {
 // The XDG specification says to ignore a relative path.
 std::filesystem::path absolute_path_in(const char* variable) {
   const char* value = std::getenv(variable);
-  return value != nullptr && value[0] == '/' ? value : "";
+  const std::filesystem::path path = detail::expand_path(value != nullptr ? value : "");
+  return path.is_absolute() ? path : "";
 }
 
 struct CloseFolder {

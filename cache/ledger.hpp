@@ -12,7 +12,7 @@
 //
 // Locks are taken on its bytes where the file system allows, so that a process that dies leaves
 // none. Byte 0 guards the totals. The key with the id ID has byte 1 + the value of ID's first 7
-// hexadecimal digits.
+// hexadecimal digits. The holders' pulses (lock.hpp) lie from byte 2^32 on.
 #pragma once
 
 #include <chrono>

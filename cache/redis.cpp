@@ -67,10 +67,44 @@ struct Exchange {
   /// A second descriptor of the socket, with which a caller that gives up stops the worker.
   std::atomic<int> socket = -1;
 
+  /// Keeps the descriptor's number, which the caller may have read already.
+  void watch(int connection) {
+    if (socket < 0) {
+      socket = ::fcntl(connection, F_DUPFD_CLOEXEC, 0);
+    } else {
+      ::dup3(connection, socket, O_CLOEXEC);
+    }
+  }
+
   ~Exchange() {
     if (socket >= 0) ::close(socket);
   }
 };
+
+/// A node of a cluster has answered "MOVED SLOT HOST:PORT" or "ASK SLOT HOST:PORT".
+class Redirection : public Refusal {
+ public:
+  using Refusal::Refusal;
+
+  /// Empty for the host that answered.
+  std::string host;
+  int port = 0;
+  /// The slot is migrating, and its next node serves it only after ASKING.
+  bool is_ask = false;
+};
+
+void throw_if_redirection(std::string_view reply, const std::string& message) {
+  Redirection redirection(message);
+  redirection.is_ask = reply.starts_with("ASK ");
+  if (!redirection.is_ask && !reply.starts_with("MOVED ")) return;
+  std::string_view host = take_tail(reply, ' ').value_or("");
+  const std::string_view port = take_tail(host, ':').value_or("");
+  std::from_chars(port.begin(), port.end(), redirection.port);
+  if (redirection.port < 1 || redirection.port > 65535) return;
+  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
+  if (host != "?") redirection.host = host;
+  throw redirection;
+}
 
 template <typename Failure>
 std::optional<std::string> send(redisContext& context, const std::vector<std::string>& command) {
@@ -97,11 +131,12 @@ std::optional<std::string> send(redisContext& context, const std::vector<std::st
                   detail::printable(text.substr(0, std::min(text.find(','), 200UL))));
   // A server that wants a login refuses every command alike.
   if (text.starts_with("NOAUTH")) throw Error(message);
+  throw_if_redirection(text, message);
   throw Failure(message);
 }
 
 std::optional<std::string> converse(const Server& server, const std::vector<std::string>& command,
-                                    Exchange& exchange) {
+                                    bool is_ask, Exchange& exchange) {
   // Later than the caller's deadline, which is the one that the user hears of.
   const timeval limit{.tv_sec = server.timeout.count() / 1000 + 2, .tv_usec = 0};
   const std::unique_ptr<redisContext, decltype(&redisFree)> context(
@@ -109,7 +144,7 @@ std::optional<std::string> converse(const Server& server, const std::vector<std:
   if (!context) throw std::bad_alloc();
   if (context->err != 0) throw Error(detail::printable(context->errstr));
   ::fcntl(context->fd, F_SETFD, FD_CLOEXEC);
-  exchange.socket = ::fcntl(context->fd, F_DUPFD_CLOEXEC, 0);
+  exchange.watch(context->fd);
   redisSetTimeout(context.get(), limit);
   if (!server.user.empty()) {
     send<Error>(*context, {"AUTH", server.user, server.password});
@@ -117,7 +152,28 @@ std::optional<std::string> converse(const Server& server, const std::vector<std:
     send<Error>(*context, {"AUTH", server.password});
   }
   if (!server.database.empty()) send<Error>(*context, {"SELECT", server.database});
+  if (is_ask) send<Refusal>(*context, {"ASKING"});
   return send<Refusal>(*context, command);
+}
+
+std::optional<std::string> follow_redirections(Server node, const std::vector<std::string>& command,
+                                               Exchange& exchange) {
+  constexpr int most_redirections = 5;
+  bool is_ask = false;
+  for (int redirections = 0;; ++redirections) {
+    try {
+      return converse(node, command, is_ask, exchange);
+    } catch (const Redirection& redirection) {
+      if (redirections == most_redirections) throw;
+      if (!redirection.host.empty()) node.host = redirection.host;
+      node.port = redirection.port;
+      is_ask = redirection.is_ask;
+    } catch (const Error& error) {
+      if (redirections == 0) throw;
+      // The cluster's other nodes still serve their keys.
+      throw Refusal(fmt::format("its node {}: {}", node.name(), error.what()));
+    }
+  }
 }
 
 }  // namespace
@@ -141,7 +197,9 @@ Server Server::parse(std::string_view url) {
                                                          "its timeout is not from 1 to 3600000"));
   }
   if (const auto database = take_tail(*place, '/'); database && !database->empty()) {
-    server.database = std::to_string(number_in(*database, 0, 1 << 30, "its database is no number"));
+    // A connection starts in database 0, and SELECT needs a permission of its own.
+    const int number = number_in(*database, 0, 1 << 30, "its database is no number");
+    if (number != 0) server.database = std::to_string(number);
   }
   if (const auto port = place->ends_with(']') ? std::nullopt : take_tail(*place, ':')) {
     server.port = number_in(*port, 1, 65535, "its port is not from 1 to 65535");
@@ -171,7 +229,7 @@ std::optional<std::string> execute(const Server& server, std::vector<std::string
     sigfillset(&all);
     pthread_sigmask(SIG_BLOCK, &all, nullptr);
     try {
-      exchange->reply.set_value(converse(server, command, *exchange));
+      exchange->reply.set_value(follow_redirections(server, command, *exchange));
     } catch (...) {
       exchange->reply.set_exception(std::current_exception());
     }

@@ -16,9 +16,6 @@
 namespace kiln::cache {
 namespace {
 
-// The totals are held for one scan at most, so a longer wait means that their holder is stopped.
-constexpr std::chrono::milliseconds totals_deadline = std::chrono::seconds(5);
-
 /// Runs `action`, and returns why it failed, or else nothing.
 template <typename Action>
 std::string fault_of(const Action& action) {
@@ -91,7 +88,7 @@ class Request {
     PendingFile file(path_, bytes);
 
     // Counting before the rename, and both under one lock, means that the totals are never low.
-    const ByteLock lock = ledger.lock_totals(std::min(options_.lock_deadline, totals_deadline));
+    const ByteLock lock = ledger.lock_totals(options_.lock_deadline);
     const std::optional<Usage> totals = ledger.totals(file.written());
     const bool has_room = totals && totals->fits(cap - incoming);
     ledger.set_totals(has_room ? *totals + incoming

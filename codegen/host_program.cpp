@@ -91,6 +91,8 @@ class Assembler {
     copy(carried, std::span(op.operands).subspan(2));
     const std::size_t start =
         add({Opcode::less, dtype, DType::boolean, goes_on, index, op.operands[1]});
+    if (op.is_while)
+      add({Opcode::logical_and, DType::boolean, DType::boolean, goes_on, goes_on, carried[0]});
     const std::size_t to_end = jump_unless(goes_on);
     assemble(body);
     copy(carried, body.yields);
@@ -102,9 +104,7 @@ class Assembler {
 
   void assemble_require(const Op& op) {
     add({.code = Opcode::require, .a = op.operands[0], .literal = program_.requirements.size()});
-    Requirement requirement{op.text, {op.operands.begin() + 1, op.operands.end()}};
-    for (const Value value : requirement.values) requirement.dtypes.push_back(kernel_.dtype(value));
-    program_.requirements.push_back(std::move(requirement));
+    program_.requirements.push_back(requirement_of(kernel_, op));
   }
 
   const ir::Kernel& kernel_;
@@ -112,6 +112,12 @@ class Assembler {
 };
 
 }  // namespace
+
+Requirement requirement_of(const ir::Kernel& kernel, const Op& op) {
+  Requirement requirement{op.text, {op.operands.begin() + 1, op.operands.end()}};
+  for (const Value value : requirement.values) requirement.dtypes.push_back(kernel.dtype(value));
+  return requirement;
+}
 
 HostProgram compile_host_program(const ir::Kernel& kernel) { return Assembler(kernel).run(); }
 

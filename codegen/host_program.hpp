@@ -26,6 +26,8 @@ struct Requirement {
   std::vector<DType> dtypes;
 };
 
+Requirement requirement_of(const ir::Kernel& kernel, const ir::Op& op);
+
 struct HostProgram {
   /// A value's register is its number.
   std::uint32_t registers = 0;

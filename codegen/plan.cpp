@@ -62,7 +62,8 @@ class Planner {
   }
 
   [[nodiscard]] Launch launch_of(const ir::Stage& stage) const {
-    Launch launch{.function = fmt::format("{}_stage{}", kernel_.name, stage.number),
+    Launch launch{.function = fmt::format("{}_{}{}", kernel_.name,
+                                          stage.has_checks() ? "checks" : "stage", stage.number),
                   .number = stage.number,
                   .shared = words_of(stage.shared_inputs),
                   .member = words_of(stage.member_inputs),
@@ -72,6 +73,10 @@ class Planner {
       launch.totals.push_back({total.combiner, kernel_.dtype(total.value)});
       launch.partials = words_.at(stage.partials);
       launch.partial_count = words_.at(stage.partial_count);
+    }
+    for (const ir::Op* check : stage.checks()) {
+      Requirement& requirement = launch.checks.emplace_back(requirement_of(kernel_, *check));
+      requirement.format.insert(0, kernel_.name + ": ");
     }
     return launch;
   }

@@ -29,8 +29,9 @@ struct TotalPlan {
   DType dtype = DType::boolean;
 };
 
-/// A TMA descriptor of 16-bit elements or of f32, swizzled by 128 bytes. The innermost axis comes
-/// first. Scratch is dense, and has no `strides`.
+/// A TMA descriptor, swizzled by 128 bytes. Elements of any dtype can be loaded and stored, but
+/// only f32 can be added to. The innermost axis comes first. Scratch is dense, and has no
+/// `strides`.
 struct TensorMapPlan {
   Word address = 0;
   DType dtype = DType::f16;
@@ -59,12 +60,22 @@ struct Launch {
   std::int64_t local_bytes = 0;
   /// They come first in the parameter.
   std::vector<TensorMapPlan> maps;
-  /// Whether it takes one block for each processor at most, and each block loops over the items.
+  /// The blocks of a cluster. The launch's blocks are rounded up to a multiple of it, so some may
+  /// find no item.
+  int cluster_size = 1;
+  /// Whether it takes only the blocks that the GPU holds at once, and each loops over the items.
   bool is_persistent = false;
+  /// The blocks that one processor holds at once. It is known when the binary has been built.
+  int occupancy = 1;
   /// Whether the last of `member` is the address of a u32 that must be 0 at the start.
   bool has_counter = false;
   /// Whether it waits for the stream's earlier kernel itself, and so may start before that ends.
   bool starts_early = false;
+
+  /// Its `require`s, whose messages name the kernel. Their `values` come from a Failure.
+  std::vector<Requirement> checks;
+  /// On a GPU: whether a Checking follows `maps` in the parameter.
+  bool takes_checking = false;
 
   [[nodiscard]] bool is_parallel() const { return number % 2 == 1; }
 };

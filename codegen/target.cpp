@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <climits>
 #include <vector>
 
 #include "kiln/detail/text.hpp"
@@ -16,27 +17,56 @@
 namespace kiln::codegen {
 namespace {
 
-struct Architecture {
-  int sm;
-  std::size_t shared_kib;
+enum GpuTrait : unsigned {
+  tile_instructions = 1U << 0,
+  /// TMA, wgmma and clusters. Later GPUs have some of them, in forms that Kiln does not use.
+  hopper_instructions = 1U << 1,
+  /// stmatrix, vector atomics and programmatic dependent launch.
+  sm_90_instructions = 1U << 2,
+  system_on_chip = 1U << 3,
 };
 
-constexpr std::array<Architecture, 12> architectures{{
-    {75, 64},
-    {80, 163},
-    {86, 99},
-    {87, 163},
-    {88, 99},
-    {89, 99},
-    {90, 227},
-    {100, 227},
-    {103, 227},
-    {110, 227},
-    {120, 99},
-    {121, 99},
-}};
+constexpr unsigned traits_since_sm_90 = tile_instructions | sm_90_instructions;
 
-constexpr std::size_t shared_kib_of_any_gpu = 48;
+struct Architecture {
+  int sm;
+  /// For each multiprocessor.
+  int threads, blocks, shared_kib;
+  unsigned traits;
+};
+
+constexpr auto architectures = std::to_array<Architecture>({
+    {75, 1024, 16, 64, 0},
+    {80, 2048, 32, 164, tile_instructions},
+    {86, 1536, 16, 100, tile_instructions},
+    {87, 1536, 16, 164, tile_instructions | system_on_chip},
+    {88, 1536, 16, 100, tile_instructions | system_on_chip},
+    {89, 1536, 24, 100, tile_instructions},
+    {90, 2048, 32, 228, traits_since_sm_90 | hopper_instructions},
+    {100, 2048, 32, 228, traits_since_sm_90},
+    {103, 2048, 32, 228, traits_since_sm_90},
+    {110, 1536, 24, 228, traits_since_sm_90},
+    {120, 1536, 24, 100, traits_since_sm_90},
+    {121, 1536, 24, 100, traits_since_sm_90},
+});
+
+bool is_in_table(int sm) { return std::ranges::count(architectures, sm, &Architecture::sm) > 0; }
+
+Architecture architecture_of(int sm) {
+  if (is_in_table(sm)) return *std::ranges::find(architectures, sm, &Architecture::sm);
+  if (sm < 80) return architectures.front();
+  const auto is_of_generation = [&](const Architecture& gpu) { return gpu.sm / 10 == sm / 10; };
+  const bool is_known_generation = std::ranges::any_of(architectures, is_of_generation);
+  Architecture least{sm, INT_MAX, INT_MAX, INT_MAX,
+                     sm >= 90 ? traits_since_sm_90 : tile_instructions};
+  for (const Architecture& gpu : architectures) {
+    if (is_known_generation ? !is_of_generation(gpu) : gpu.sm < 80) continue;
+    least.threads = std::min(least.threads, gpu.threads);
+    least.blocks = std::min(least.blocks, gpu.blocks);
+    least.shared_kib = std::min(least.shared_kib, gpu.shared_kib);
+  }
+  return least;
+}
 
 struct CpuidLeaf {
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
@@ -96,6 +126,26 @@ std::atomic<int>& host_level() {
 
 }  // namespace
 
+GpuFeatures features_of(int sm) {
+  const Architecture gpu = architecture_of(sm);
+  const auto has = [&](GpuTrait trait) { return (gpu.traits & trait) != 0; };
+  // Since sm_80 the driver keeps 1 KiB of each block's shared memory.
+  const int reserved_kib = sm >= 80 ? 1 : 0;
+  return {.has_tiles = has(tile_instructions),
+          .has_tma = has(hopper_instructions),
+          .has_wgmma = has(hopper_instructions),
+          .has_clusters = has(hopper_instructions),
+          .has_stmatrix = has(sm_90_instructions),
+          .has_vector_atomics = has(sm_90_instructions),
+          .has_dependent_launch = has(sm_90_instructions),
+          .is_system_on_chip = has(system_on_chip),
+          .registers_per_processor = 1 << 16,
+          .threads_per_processor = gpu.threads,
+          .blocks_per_processor = gpu.blocks,
+          .shared_bytes_per_processor = gpu.shared_kib << 10,
+          .shared_bytes_per_block = (gpu.shared_kib - reserved_kib) << 10};
+}
+
 Target Target::parse(std::string_view name) {
   if (name == "cpu") return host_cpu();
   if (name == "sm_90") return for_gpu(9, 0);
@@ -107,8 +157,16 @@ Target Target::parse(std::string_view name) {
     if (target.name() == name) return target;
     choices += ", " + target.name();
   }
-  throw ArgumentError(
-      fmt::format("unknown target '{}'; choose one of {}", detail::printable(name), choices));
+  for (Target later = for_gpu(10, 0); later.level < 1000; ++later.level) {
+    if (later.name() == name) return later;
+  }
+  throw ArgumentError(fmt::format("unknown target '{}'; choose one of {}, or a later GPU",
+                                  detail::printable(name), choices));
+}
+
+Target Target::for_gpu(int major, int minor, int shared_bytes) {
+  const int sm = major * 10 + minor;
+  return {Kind::cuda, sm, is_in_table(sm) ? 0 : shared_bytes};
 }
 
 Target Target::host_cpu() {
@@ -131,12 +189,25 @@ int Target::vector_bits() const { return kind == Kind::cpu ? 32 << std::min(leve
 
 bool Target::runs_on_host() const { return kind == Kind::cpu && level <= host_level(); }
 
-std::size_t Target::max_shared_memory() const {
-  if (kind == Kind::cpu) return 0;
-  for (const Architecture& gpu : architectures) {
-    if (gpu.sm == level) return gpu.shared_kib * 1024;
+GpuFeatures Target::features() const {
+  if (kind == Kind::cpu) return {};
+  GpuFeatures gpu = features_of(level);
+  if (reported_shared_bytes > 0) {
+    gpu.shared_bytes_per_processor += reported_shared_bytes - gpu.shared_bytes_per_block;
+    gpu.shared_bytes_per_block = reported_shared_bytes;
   }
-  return shared_kib_of_any_gpu * 1024;
+  return gpu;
+}
+
+bool Target::runs_binaries_of(const Target& built) const {
+  if (built.features().is_system_on_chip) return built == *this;
+  // A cubin runs on the later minor versions of its major one.
+  return built.kind == kind && built.level <= level && built.sm() / 10 == sm() / 10;
+}
+
+bool Target::runs_source_of(const Target& model) const {
+  return model.kind == kind && model.level <= level &&
+         (!model.features().has_wgmma || features().has_wgmma);
 }
 
 bool request_amx() {

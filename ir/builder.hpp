@@ -13,6 +13,8 @@ class Builder {
   Builder(Kernel& kernel, std::vector<Op>& ops, Location location)
       : kernel_(kernel), ops_(ops), location_(location) {}
 
+  [[nodiscard]] Location location() const { return location_; }
+
   /// The reference lasts until the next operation is added.
   Op& add(Opcode code, std::vector<Value> operands = {}) {
     return ops_.emplace_back(
@@ -47,6 +49,8 @@ class Builder {
     const Type result = is_comparison(code) ? Type(DType::boolean) : kernel_.type(operands.back());
     return add(code, result, std::move(operands)).result();
   }
+
+  Op& last() { return ops_.back(); }
 
   /// Makes `existing` the name of the operation that was added last.
   void rename_last(Value existing) { ops_.back().results = {existing}; }

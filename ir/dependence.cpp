@@ -36,6 +36,7 @@ D of_input(const Kernel& kernel, const Input& input) {
     case Input::Kind::merged_size:
     case Input::Kind::slots:
     case Input::Kind::is_last_member:
+    case Input::Kind::member:
     case Input::Kind::member_partials: break;
   }
   return D(D::call | D::member);
@@ -43,7 +44,7 @@ D of_input(const Kernel& kernel, const Input& input) {
 
 bool touches_memory(const Op& op) {
   return contains(
-      op, [](const Op& inner) { return inner.parameter >= 0 && inner.code != Opcode::present; });
+      op, [](const Op& inner) { return inner.parameter >= 0 && !is_arithmetic(inner.code); });
 }
 
 /// Which causes each value has of its own, and which it takes from other values. A loop carries
@@ -128,11 +129,15 @@ class Graph {
     const Value result = op.result();
     if (op.code == Opcode::same_type)
       return add(result, of_type(op.types[0]) | of_type(op.types[1]));
+    if (is_shape_query(op.code)) return;
     if (op.code == Opcode::target_processors) return add(result, D(D::call));
+    if (op.code == Opcode::is_expanded)
+      return add(result, of_parameter(kernel_.parameters[op.parameter]));
     add(result, of_type(kernel_.type(result)));
     if (op.code == Opcode::load) add(result, of_parameter(kernel_.parameters[op.parameter]));
     if (op.code == Opcode::load || op.code == Opcode::read) add(result, D(D::memory));
-    if (op.code == Opcode::stream_read) add(result, D(D::memory | D::element));
+    if (op.is_atomic) add(result, of_parameter(kernel_.parameters[op.parameter]));
+    if (op.code == Opcode::stream_read || op.is_atomic) add(result, D(D::memory | D::element));
     if (info(op.code).nature == Nature::tile) add(result, D(D::element));
     const bool reduces = is_block_reduction(op.code);
     if (reduces) add(result, D(D::block));
@@ -163,6 +168,7 @@ class Graph {
     add(index, D(D::call));
     link(op.operands[0], index);
     link(op.operands[1], index);
+    if (op.is_while) link(LoopView{op}.condition(), index);
     if (op.results.empty()) return;
     const Flow flow = touches_memory(op) ? Flow::guarding_memory : Flow::whole;
     for (std::size_t i = 0; i < op.results.size(); ++i) {
@@ -193,6 +199,7 @@ Dependence Dependences::of_all(std::span<const Value> values) const {
 
 Dependence Dependences::of_control(const Op& op) const {
   if (op.code == Opcode::branch) return of_[op.operands[0]];
+  if (op.is_while) return of_[LoopView{op}.index()];
   return of_[op.operands[0]] | of_[op.operands[1]] | D(D::call);
 }
 

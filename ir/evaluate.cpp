@@ -172,6 +172,8 @@ Evaluator arithmetic(Opcode code) {
     KILN_RULE(fast_exp2, T, std::exp2(a));
     KILN_RULE(fast_log2, T, std::log2(a));
     KILN_RULE(fast_tanh, T, std::tanh(a));
+    KILN_RULE(fast_divide, T, a / b);
+    KILN_RULE(approximable, T, a);
     default: return nullptr;
   }
 }
@@ -182,7 +184,8 @@ Evaluator arithmetic(Opcode code) {
 
 Evaluator evaluator(Opcode code, DType operand, DType result) {
   if (code == Opcode::select) return [](Bits x, Bits y, Bits z) { return x != 0 ? y : z; };
-  if (code == Opcode::bitcast || (code == Opcode::cast && operand == result)) {
+  if (code == Opcode::bitcast || code == Opcode::distinct ||
+      (code == Opcode::cast && operand == result)) {
     return [](Bits x, Bits /*unused*/, Bits /*unused*/) { return x; };
   }
   return with_type(operand, [&]<typename T>(T) {

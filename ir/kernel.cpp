@@ -22,11 +22,14 @@ Value Kernel::new_input(Type type, std::string value_name, Input input) {
 }
 
 DTypeSet Kernel::possible_dtypes(Type of) const {
+  if (of.is_widened) return {DType::f32, DType::f64};
   return of.is_variable() ? type_variables[of.variable].allowed : DTypeSet{of.dtype};
 }
 
-std::string_view Kernel::name_of(Type of) const {
-  return of.is_variable() ? type_variables[of.variable].name : kiln::name_of(of.dtype);
+std::string Kernel::name_of(Type of) const {
+  if (!of.is_variable()) return std::string(kiln::name_of(of.dtype));
+  const std::string& variable = type_variables[of.variable].name;
+  return of.is_widened ? fmt::format("wide({})", variable) : variable;
 }
 
 std::size_t Kernel::declared_parameters() const {
@@ -44,6 +47,11 @@ bool Kernel::is_tiled() const {
   const auto is_grid = [](const Op& op) { return op.code == Opcode::grid; };
   return std::any_of(body.ops.begin(), body.ops.end(),
                      [&](const Op& op) { return contains(op, is_grid); });
+}
+
+Value Kernel::new_value_like(Value model) {
+  values.push_back(ValueInfo(values[model]));
+  return static_cast<Value>(values.size() - 1);
 }
 
 Shape Kernel::shape_of_all(std::span<const Value> all) const {
@@ -66,6 +74,13 @@ std::vector<Value> captures_of(const Op& op) {
     if (seen.insert(value).second) captures.push_back(value);
   });
   return captures;
+}
+
+std::vector<int> count_uses(const Kernel& kernel, const Block& block) {
+  std::vector<int> uses(kernel.values.size());
+  for (const Op& op : block.ops) for_each_use(op, [&](Value value) { ++uses[value]; });
+  for (const Value yielded : block.yields) ++uses[yielded];
+  return uses;
 }
 
 std::span<const Value> indices_of(const Op& access) {
@@ -98,6 +113,17 @@ void drop_result(Op& op, std::ptrdiff_t i) {
 
 bool has_effect(const Op& op) {
   return contains(op, [](const Op& inner) { return info(inner.code).nature == Nature::effect; });
+}
+
+bool has_requirement(const Op& op) {
+  return contains(op, [](const Op& inner) { return inner.code == Opcode::require; });
+}
+
+bool writes_argument(const Kernel& kernel, const Op& op) {
+  return contains(op, [&](const Op& inner) {
+    return inner.parameter >= 0 && info(inner.code).nature == Nature::effect &&
+           kernel.parameters[inner.parameter].kind != Parameter::Kind::scratch;
+  });
 }
 
 bool is_pure(const Op& op) {

@@ -18,6 +18,10 @@
 
 namespace kiln::ir {
 
+namespace syntax {
+class ModuleLoader;
+}  // namespace syntax
+
 /// An index into Kernel::values.
 using Value = std::uint32_t;
 inline constexpr Value no_value = ~Value{0};
@@ -26,6 +30,8 @@ inline constexpr Value no_value = ~Value{0};
 struct Type {
   DType dtype = DType::boolean;
   int variable = -1;
+  /// The variable's dtype, but f32 in place of a 16-bit one. Only a derivative has such types.
+  bool is_widened = false;
 
   Type() = default;
   Type(DType concrete) : dtype(concrete) {}
@@ -38,7 +44,8 @@ struct Type {
   [[nodiscard]] bool is_variable() const { return variable >= 0; }
   /// The dtype in a call that gives each type variable one of `types`.
   [[nodiscard]] DType in(std::span<const DType> types) const {
-    return is_variable() ? types[variable] : dtype;
+    if (!is_variable()) return dtype;
+    return is_widened && halves.contains(types[variable]) ? DType::f32 : types[variable];
   }
   friend bool operator==(Type, Type) = default;
 };
@@ -48,12 +55,54 @@ struct Shape {
   int rows = 1, columns = 1;
 
   [[nodiscard]] bool is_tile() const { return rows > 1 || columns > 1; }
+  [[nodiscard]] bool is_matrix() const { return rows > 1 && columns > 1; }
+  [[nodiscard]] bool repeats_to(Shape whole) const {
+    return (rows == 1 || rows == whole.rows) && (columns == 1 || columns == whole.columns);
+  }
   [[nodiscard]] int size() const { return rows * columns; }
+  [[nodiscard]] Shape transposed() const { return {columns, rows}; }
   /// The shape that both repeat to.
   Shape operator|(Shape other) const {
     return {std::max(rows, other.rows), std::max(columns, other.columns)};
   }
   friend bool operator==(Shape, Shape) = default;
+};
+
+/// What the index analysis has found about a tile's read or write.
+struct AccessPattern {
+  /// Why a row cannot be moved in vectors of 16 bytes.
+  enum class Obstacle : std::uint8_t { none, layout, scattered, start, length, mask };
+
+  /// Each aligned group of this many columns is adjacent in memory, aligned to its size, and masked
+  /// as one.
+  int vector = 1;
+  Obstacle obstacle = Obstacle::none;
+  /// Whether neighbours in a row, or in a column, are neighbours in memory, aligned or not.
+  bool has_adjacent_columns = false, has_adjacent_rows = false;
+  /// Each aligned group of this many columns reads one element.
+  int equal_columns = 1;
+  /// For a tile that is made of boxes of its tensor: the axis that the rows go along, and the rows
+  /// of each box. Each of those rows stands for `equal_rows` rows of the tile.
+  int row_axis = -1;
+  int box_rows = 0, equal_rows = 1;
+};
+
+/// What a back end that schedules a grid notes on an operation: see codegen/cuda/schedule/grid.hpp.
+struct Attributes {
+  int layout = -1, buffer = -1;
+  int number = 0;
+  bool flag = false;
+};
+
+/// Where a value of a scheduled grid lives.
+enum class Storage : std::uint8_t {
+  /// A scalar, or a tile that is worked out from its row and column wherever it is needed.
+  rematerialized,
+  registers,
+  /// In registers, two 16-bit columns to each.
+  packed,
+  /// In one slot of a buffer.
+  shared,
 };
 
 struct Op;
@@ -68,10 +117,16 @@ struct Block {
 ///
 ///   load       (indices..., mask if `is_masked`) of `parameter`; a [*n] tensor has one index
 ///   store      (indices..., mask if `is_masked`, value) to `parameter`
+///   is_expanded  of `parameter`, along the axis in `literal`
 ///   scratch    (extents...) declares `parameter`
 ///   require, assertion (condition, values...) and print (values...), with `text` as the format
 ///   branch     (condition); two blocks, which yield the results
-///   loop       (first, end, initial...); one block (index, carried...), which yields the next
+///   loop       (first, end, initial...); one block (index, carried...), which yields the next.
+///              With `is_while`, the first variable is a bool, and the loop also ends before an
+///              iteration that would start with it false
+///   gather     (tile, row, column): the tile's elements at those indices, or 0 outside it
+///   scatter_add (values, row, column, rows, columns): a tile of that size, of the sums of the
+///              values whose indices name each element. The two are each other's derivative
 ///   each       (count); one block (index, and the block's index if `block_size` is set), which
 ///              yields what `combiners` reduce to the results
 ///   grid       (extents..., a value for each of `knobs`); one block (an i32 for each extent).
@@ -80,6 +135,8 @@ struct Block {
 ///   write      (address, offset, mask, value)
 ///              A read or a write of a tile has more operands: see ir/tile_access.hpp
 ///   stream_read (address) and stream_write (address, value): this element of a dense tensor
+///   sum_to     (value, like): summed or repeated along each axis, to the shape of `like`. Only a
+///              derivative has it, and only until shapes have been inferred
 ///   barrier    every element of the block reaches it before any goes on
 struct Op {
   Opcode code = Opcode::constant;
@@ -97,19 +154,15 @@ struct Op {
   std::vector<Opcode> combiners;
   std::string text;
   bool is_masked = false;
-  /// A store or a write that adds to what is there.
+  bool is_while = false;
+  /// A store or a write that joins its value to what is there, by `combiner`: add, min or max. Its
+  /// result, if it has one, is what was there, or 0 where nothing is written.
   bool is_atomic = false;
+  Opcode combiner = Opcode::add;
   std::vector<Knob> knobs;
   Schedule schedule;
-  /// For a tile's read or write: each aligned run of this many columns is adjacent in memory,
-  /// aligned to its size, and masked as one.
-  int run = 1;
-  /// Whether a row of it is adjacent in memory, aligned or not.
-  bool has_adjacent_columns = false;
-  /// For a tile's read or atomic write that is made of boxes of its tensor: the axis that the rows
-  /// go along, and the rows of each box.
-  int row_axis = -1;
-  int box_rows = 0;
+  AccessPattern pattern;
+  Attributes attributes;
 
   [[nodiscard]] Value result() const { return results.front(); }
 };
@@ -195,6 +248,8 @@ struct Input {
     processors,
     /// The address of a word of workspace for stage number `index`.
     counter,
+    /// This member's position in its list, or -1 in a call without lists.
+    member,
   };
 
   Value value = no_value;
@@ -209,6 +264,9 @@ struct ValueInfo {
   std::string name;
   /// Known once shapes have been inferred.
   Shape shape;
+  /// Known once a grid has been scheduled. `home` is the layout or the buffer.
+  Storage storage = Storage::rematerialized;
+  int home = -1;
 };
 
 struct Kernel {
@@ -223,11 +281,16 @@ struct Kernel {
   std::vector<ValueInfo> values;
   Block body;
   std::vector<std::shared_ptr<const SourceFile>> sources;
+  /// The parsed files, from which its derivative can be made.
+  std::shared_ptr<const syntax::ModuleLoader> modules;
   /// The settings that tuning has put into the body, such as "stages=3", or else empty.
   std::string choices;
 
   Value new_value(Type type, std::string value_name = {});
   Value new_input(Type type, std::string value_name, Input input);
+
+  /// Another value with the same type, name, shape and storage.
+  Value new_value_like(Value model);
 
   [[nodiscard]] Type type(Value value) const { return values[value].type; }
   /// The kernel must be specialized.
@@ -235,7 +298,7 @@ struct Kernel {
   [[nodiscard]] Shape shape(Value value) const { return values[value].shape; }
   [[nodiscard]] Shape shape_of_all(std::span<const Value> all) const;
   [[nodiscard]] DTypeSet possible_dtypes(Type of) const;
-  [[nodiscard]] std::string_view name_of(Type of) const;
+  [[nodiscard]] std::string name_of(Type of) const;
   [[nodiscard]] std::size_t declared_parameters() const;
   [[nodiscard]] bool takes_lists() const;
   [[nodiscard]] bool is_tiled() const;
@@ -275,6 +338,9 @@ void for_each_use(OpType& op, const Visitor& visit) {
 /// The values that `op` uses and does not define, in order of first use.
 std::vector<Value> captures_of(const Op& op);
 
+/// How often each value is used in the block, at any depth.
+std::vector<int> count_uses(const Kernel& kernel, const Block& block);
+
 /// The indices of a load or a store.
 std::span<const Value> indices_of(const Op& access);
 
@@ -288,10 +354,35 @@ inline bool is_stage(const Op& op) { return op.code == Opcode::each || op.code =
 inline bool is_stream(const Op& op) {
   return op.code == Opcode::stream_read || op.code == Opcode::stream_write;
 }
+
+/// The parts of a `loop`, by name.
+template <typename OpType>
+struct LoopView {
+  OpType& op;
+
+  [[nodiscard]] auto& first() const { return op.operands[0]; }
+  [[nodiscard]] auto& end() const { return op.operands[1]; }
+  [[nodiscard]] auto& body() const { return op.blocks[0]; }
+  [[nodiscard]] auto& index() const { return body().arguments[0]; }
+  [[nodiscard]] std::size_t variables() const { return op.results.size(); }
+  /// The variable that must hold for an iteration to run, or `no_value`.
+  [[nodiscard]] Value condition() const { return op.is_while ? current(0) : no_value; }
+  /// Variable `i` before the loop, at the start of an iteration, and at its end.
+  [[nodiscard]] auto& initial(std::size_t i) const { return op.operands[i + 2]; }
+  [[nodiscard]] auto& current(std::size_t i) const { return body().arguments[i + 1]; }
+  [[nodiscard]] auto& next(std::size_t i) const { return body().yields[i]; }
+};
+template <typename OpType>
+LoopView(OpType&) -> LoopView<OpType>;
+
 /// Takes result `i` from a branch or a loop, with all that passes it on.
 void drop_result(Op& op, std::ptrdiff_t i);
 
 bool has_effect(const Op& op);
+/// Whether it is a `require`, or holds one.
+bool has_requirement(const Op& op);
+/// Whether it, or anything inside it, stores to a tensor that is not scratch.
+bool writes_argument(const Kernel& kernel, const Op& op);
 /// Whether it is arithmetic, or control flow around nothing else.
 bool is_pure(const Op& op);
 

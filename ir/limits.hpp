@@ -12,8 +12,12 @@ inline constexpr std::size_t files = 64;
 inline constexpr int nesting = 128;
 inline constexpr int inlined_nesting = 256;
 /// Expressions and statements in a file, with every call inlined.
-inline constexpr std::size_t inlined_size = 250'000;
+inline constexpr std::size_t inlined_size = 800'000;
 inline constexpr std::size_t parameters = 64;
+/// Values in the message of a `require`.
+inline constexpr std::size_t message_values = 60;
+/// Of a read and a write of one tensor in one grid, each of which is checked for a race.
+inline constexpr std::size_t access_pairs = 1 << 14;
 inline constexpr int tile_size = 1 << 16;
 
 }  // namespace kiln::ir::limits

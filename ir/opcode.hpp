@@ -40,6 +40,7 @@ enum class Nature : std::uint8_t {
   X(constant, "constant", special, arithmetic, 0, all_dtypes, 0)                \
   X(same_type, "same_type", special, arithmetic, 0, all_dtypes, 0)              \
   X(present, "present", special, arithmetic, 0, all_dtypes, 0)                  \
+  X(is_expanded, "is_expanded", special, arithmetic, 0, all_dtypes, 0)          \
   X(cast, "cast", special, arithmetic, 1, all_dtypes, 0)                        \
   X(bitcast, "bitcast", special, arithmetic, 1, numbers, 0)                     \
   X(negate, "-", prefix, arithmetic, 1, numbers, 0)                             \
@@ -76,16 +77,22 @@ enum class Nature : std::uint8_t {
   X(leading_zeros, "leading_zeros", call, arithmetic, 1, integers, 0)           \
   X(multiply_high, "multiply_high", call, arithmetic, 2, integers, 0)           \
   X(select, "select", call, arithmetic, 3, all_dtypes, 0)                       \
+  X(distinct, "distinct", call, arithmetic, 1, integers, 0)                     \
   X(block_sum, "block_sum", call, reading, 1, summable, 0)                      \
   X(block_min, "block_min", call, reading, 1, summable, 0)                      \
   X(block_max, "block_max", call, reading, 1, summable, 0)                      \
   X(fast_exp2, "fast_exp2", call, arithmetic, 1, single, 0)                     \
   X(fast_log2, "fast_log2", call, arithmetic, 1, single, 0)                     \
   X(fast_tanh, "fast_tanh", call, arithmetic, 1, single, 0)                     \
+  X(approximable, "approximable", call, arithmetic, 2, floats, 0)               \
   X(row_index, "row_index", call, tile, 1, integers, 0)                         \
   X(column_index, "column_index", call, tile, 1, integers, 0)                   \
   X(broadcast, "broadcast", call, tile, 3, all_dtypes, 0)                       \
   X(transpose, "transpose", call, tile, 1, all_dtypes, 0)                       \
+  X(rows_of, "rows_of", call, tile, 1, all_dtypes, 0)                           \
+  X(columns_of, "columns_of", call, tile, 1, all_dtypes, 0)                     \
+  X(gather, "t[rows, columns]", special, tile, 3, all_dtypes, 0)                \
+  X(scatter_add, "scatter_add", call, tile, 5, summable, 0)                     \
   X(dot, "dot", call, tile, 3, halves | single, 0)                              \
   X(row_sum, "row_sum", call, tile, 1, summable, 0)                             \
   X(row_min, "row_min", call, tile, 1, summable, 0)                             \
@@ -93,6 +100,8 @@ enum class Nature : std::uint8_t {
   X(column_sum, "column_sum", call, tile, 1, summable, 0)                       \
   X(column_min, "column_min", call, tile, 1, summable, 0)                       \
   X(column_max, "column_max", call, tile, 1, summable, 0)                       \
+  X(target_has_warps, "target_has_warps", call, target, 0, all_dtypes, 0)       \
+  X(target_has_wgmma, "target_has_wgmma", call, target, 0, all_dtypes, 0)       \
   X(target_sm, "target_sm", call, target, 0, all_dtypes, 0)                     \
   X(target_shared_bytes, "target_shared_bytes", call, target, 0, all_dtypes, 0) \
   X(target_processors, "target_processors", call, target, 0, all_dtypes, 0)     \
@@ -111,8 +120,44 @@ enum class Nature : std::uint8_t {
   X(write, "write", internal, effect, 4, all_dtypes, 0)                         \
   X(stream_read, "stream_read", internal, reading, 1, all_dtypes, 0)            \
   X(stream_write, "stream_write", internal, effect, 2, all_dtypes, 0)           \
-  X(any_above, "any_above", internal, tile, 3, all_dtypes, 0)                   \
-  X(barrier, "barrier", internal, effect, 0, all_dtypes, 0)
+  X(fast_divide, "fast_divide", internal, arithmetic, 2, single, 0)             \
+  X(columns_below, "columns_below", internal, tile, 2, integers, 0)             \
+  X(sum_to, "sum_to", internal, tile, 2, all_dtypes, 0)                         \
+  X(barrier, "barrier", internal, effect, 0, all_dtypes, 0)                     \
+  KILN_SCHEDULED_OPCODES(X)
+
+// Those of a scheduled grid, which codegen/cuda/schedule/grid.hpp describes.
+#define KILN_SCHEDULED_OPCODES(X)                                       \
+  X(convert, "convert", internal, tile, 0, all_dtypes, 0)               \
+  X(combine, "combine", internal, tile, 0, all_dtypes, 0)               \
+  X(shuffle, "shuffle", internal, tile, 0, all_dtypes, 0)               \
+  X(vote, "vote", internal, tile, 0, all_dtypes, 0)                     \
+  X(next_stage, "next_stage", internal, reading, 0, all_dtypes, 0)      \
+  X(acquire, "acquire", internal, effect, 0, all_dtypes, 0)             \
+  X(copy, "copy", internal, effect, 0, all_dtypes, 0)                   \
+  X(store_shared, "store_shared", internal, effect, 0, all_dtypes, 0)   \
+  X(clear, "clear", internal, effect, 0, all_dtypes, 0)                 \
+  X(wait, "wait", internal, effect, 0, all_dtypes, 0)                   \
+  X(load_shared, "load_shared", internal, reading, 0, all_dtypes, 0)    \
+  X(release, "release", internal, effect, 0, all_dtypes, 0)             \
+  X(fence, "fence", internal, effect, 0, all_dtypes, 0)                 \
+  X(commit_copies, "commit_copies", internal, effect, 0, all_dtypes, 0) \
+  X(wait_copies, "wait_copies", internal, effect, 0, all_dtypes, 0)     \
+  X(store_async, "store_async", internal, effect, 0, all_dtypes, 0)     \
+  X(wait_stores, "wait_stores", internal, effect, 0, all_dtypes, 0)     \
+  X(mma_start, "mma_start", internal, effect, 0, all_dtypes, 0)         \
+  X(mma_wait, "mma_wait", internal, effect, 0, all_dtypes, 0)           \
+  X(take_turn, "take_turn", internal, effect, 0, all_dtypes, 0)         \
+  X(pass_turn, "pass_turn", internal, effect, 0, all_dtypes, 0)         \
+  X(share, "share", internal, reading, 0, all_dtypes, 0)                \
+  X(send, "send", internal, effect, 0, all_dtypes, 0)                   \
+  X(receive, "receive", internal, effect, 0, all_dtypes, 0)             \
+  X(set_aside, "set_aside", internal, effect, 0, all_dtypes, 0)         \
+  X(scale_aside, "scale_aside", internal, effect, 0, all_dtypes, 0)     \
+  X(add_aside, "add_aside", internal, effect, 0, all_dtypes, 0)         \
+  X(next_program, "next_program", internal, effect, 0, all_dtypes, 0)   \
+  X(programs, "programs", internal, control, 0, all_dtypes, 0)          \
+  X(role, "role", internal, control, 0, all_dtypes, 0)
 
 /// 16-bit floats are left out: their sums would round at every step.
 inline constexpr DTypeSet summable = integers | DTypeSet{DType::f32, DType::f64};
@@ -173,8 +218,27 @@ constexpr bool is_column_reduction(Opcode code) {
   return code == Opcode::column_sum || code == Opcode::column_min || code == Opcode::column_max;
 }
 
+constexpr bool is_tile_index(Opcode code) {
+  return code == Opcode::row_index || code == Opcode::column_index;
+}
+
+constexpr bool is_shape_query(Opcode code) {
+  return code == Opcode::rows_of || code == Opcode::columns_of;
+}
+
+constexpr bool is_reduction(Opcode code) {
+  return is_row_reduction(code) || is_column_reduction(code);
+}
+
+/// Each element of the result comes from the same element of the operands, which may repeat.
+constexpr bool is_pointwise(Opcode code) {
+  return is_arithmetic(code) || code == Opcode::broadcast || code == Opcode::columns_below;
+}
+
 /// Its last bits differ from target to target.
-constexpr bool is_approximate(Opcode code) { return info(code).name.starts_with("fast_"); }
+constexpr bool is_approximate(Opcode code) {
+  return info(code).name.starts_with("fast_") || code == Opcode::approximable;
+}
 
 /// Whether only a kernel with a `grid` has a use for it.
 constexpr bool belongs_to_tiles(Opcode code) {

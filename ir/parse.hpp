@@ -18,4 +18,8 @@ std::vector<Kernel> parse_path(const std::filesystem::path& path, const Library&
 
 std::vector<Kernel> parse_text(SourceFile source, const Library& library);
 
+/// What `kernel grad_NAME = derivative(NAME)` would give at the end of the kernel's file, which its
+/// sources then say too.
+Kernel derivative_of(const Kernel& kernel);
+
 }  // namespace kiln::ir

@@ -45,20 +45,55 @@ class Printer {
     return out_.take();
   }
 
+  std::string body(std::function<std::string(const Op&)> annotate) {
+    annotate_ = std::move(annotate);
+    print(kernel_.body);
+    return out_.take();
+  }
+
  private:
+  std::string comment(const Op& op) const {
+    const Shape shape = op.results.empty() ? Shape() : kernel_.shape(op.result());
+    std::string text = shape.is_tile() ? fmt::format("{} x {}", shape.rows, shape.columns) : "";
+    const std::string more = annotate_ ? annotate_(op) : "";
+    if (!more.empty()) text += (text.empty() ? "" : ", ") + more;
+    return text.empty() ? text : "  // " + text;
+  }
+
+  void print_region(const Op& op) {
+    const Block& body = op.blocks[0];
+    out_.open("{}({}){}{}", info(op.code).spelling,
+              op.operands.empty() && annotate_ ? annotate_(op) : list(op.operands),
+              body.arguments.empty() ? "" : " as ", list(body.arguments));
+    print(body);
+    out_.close();
+  }
+
   std::string list(std::span<const Value> values) {
     std::string text;
-    for (const Value value : values) text += (text.empty() ? "" : ", ") + names_[value];
+    for (const Value value : values) text.append(text.empty() ? "" : ", ").append(names_[value]);
     return text;
   }
 
-  std::string_view type_of(Value value) const { return kernel_.name_of(kernel_.type(value)); }
+  std::string type_of(Value value) const { return kernel_.name_of(kernel_.type(value)); }
   const std::string& parameter_of(const Op& op) {
     return names_[kernel_.parameters[op.parameter].value];
   }
 
   void print(const Block& block) {
-    for (const Op& op : block.ops) print(op);
+    // The text of a `while` implies its bounds.
+    std::vector<Value> implied;
+    for (const Op& op : block.ops) {
+      if (op.is_while && counts_nothing(op))
+        implied.insert(implied.end(), {op.operands[0], op.operands[1]});
+    }
+    if (!implied.empty() && uses_.empty()) uses_ = count_uses(kernel_, kernel_.body);
+    for (const Op& op : block.ops) {
+      const bool is_implied = op.code == Opcode::constant &&
+                              std::ranges::count(implied, op.result()) > 0 &&
+                              uses_[op.result()] == 1;
+      if (!is_implied) print(op);
+    }
   }
 
   void print(const Op& op) {
@@ -72,27 +107,28 @@ class Printer {
       case Opcode::assertion:
       case Opcode::print: return print_report(op);
       case Opcode::store:
-        if (op.is_atomic)
-          return out_.line("atomic_add({}, {})", element(op), names_[operands.back()]);
+        if (op.is_atomic) break;
         return out_.line("{} = {}", element(op), names_[operands.back()]);
       case Opcode::scratch: {
         const Parameter& tensor = kernel_.parameters[op.parameter];
         return out_.line("scratch {}: {}[{}{}]", parameter_of(op), kernel_.name_of(tensor.type),
                          tensor.is_erased ? "*" : "", list(operands));
       }
-      default:
-        if (op.results.empty()) return out_.line("{}", expression(op));
-        const std::string value = expression(op);
-        const Shape shape = kernel_.shape(op.result());
-        return out_.line(
-            "let {} = {}{}", names_[op.result()], value,
-            shape.is_tile() ? fmt::format("  // {} x {}", shape.rows, shape.columns) : "");
+      default: break;
     }
+    if (!op.blocks.empty()) return print_region(op);
+    const std::string value = expression(op);
+    if (op.results.empty()) return out_.line("{}{}", value, comment(op));
+    out_.line("let {} = {}{}", names_[op.result()], value, comment(op));
   }
 
   std::string expression(const Op& op) {
-    const std::string operands = list(op.operands);
     const OpcodeInfo& row = info(op.code);
+    if (row.notation == Notation::infix) {
+      return names_[op.operands[0]] + " " + std::string(row.spelling) + " " +
+             names_[op.operands[1]];
+    }
+    const std::string operands = list(op.operands);
     switch (op.code) {
       case Opcode::constant:
         if (op.literal.dtype == DType::boolean) return op.literal.to_string();
@@ -100,13 +136,17 @@ class Printer {
       case Opcode::same_type:
         return fmt::format("{} == {}", kernel_.name_of(op.types[0]), kernel_.name_of(op.types[1]));
       case Opcode::present: return fmt::format("present({})", parameter_of(op));
+      case Opcode::is_expanded:
+        return fmt::format("is_expanded({}, {})", parameter_of(op), op.literal.to_string());
       case Opcode::cast: return fmt::format("{}({})", type_of(op.result()), operands);
       case Opcode::bitcast: return fmt::format("bitcast({}, {})", type_of(op.result()), operands);
       case Opcode::load: return element(op);
+      case Opcode::gather:
+        return fmt::format("{}[{}]", names_[op.operands[0]], list(std::span(op.operands).last(2)));
+      case Opcode::store:
+        return fmt::format("atomic_{}({}, {})", info(op.combiner).name, element(op),
+                           names_[op.operands.back()]);
       default: break;
-    }
-    if (row.notation == Notation::infix) {
-      return fmt::format("{} {} {}", names_[op.operands[0]], row.spelling, names_[op.operands[1]]);
     }
     if (row.notation == Notation::prefix) {
       return fmt::format("{}{}{}", row.spelling, row.spelling.size() > 1 ? " " : "", operands);
@@ -159,14 +199,25 @@ class Printer {
     out_.close();
   }
 
+  /// Only passes give a `while` a use for its index.
+  static bool counts_nothing(const Op& loop) {
+    bool is_used = false;
+    for_each_use(loop, [&](Value value) { is_used |= value == LoopView{loop}.index(); });
+    return !is_used;
+  }
+
   void print_loop(const Op& op) {
     const Block& body = op.blocks[0];
     for (std::size_t i = 0; i < op.results.size(); ++i) {
       names_.set(body.arguments[i + 1], names_[op.results[i]]);
       out_.line("var {} = {}", names_[op.results[i]], names_[op.operands[i + 2]]);
     }
-    out_.open("for {} in {}..{}", names_[body.arguments[0]], names_[op.operands[0]],
-              names_[op.operands[1]]);
+    if (op.is_while && counts_nothing(op)) {
+      out_.open("while {}", names_[op.results[0]]);
+    } else {
+      out_.open("for {} in {}..{}{}", names_[body.arguments[0]], names_[op.operands[0]],
+                names_[op.operands[1]], op.is_while ? " while " + names_[op.results[0]] : "");
+    }
     print_yielding(body, op);
     out_.close();
   }
@@ -187,12 +238,19 @@ class Printer {
 
   const Kernel& kernel_;
   Names names_;
+  std::vector<int> uses_;
+  std::function<std::string(const Op&)> annotate_;
   detail::CodeWriter out_;
 };
 
 }  // namespace
 
 std::string print(const Kernel& kernel) { return Printer(kernel, true).text(); }
+
+std::string print_body(const Kernel& kernel,
+                       const std::function<std::string(const Op&)>& annotate) {
+  return Printer(kernel, true).body(annotate);
+}
 
 std::string print_canonical(const Kernel& kernel) { return Printer(kernel, false).text(); }
 

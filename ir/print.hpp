@@ -1,6 +1,7 @@
 // IR as kernel text. Until passes add internal operations, the text parses back to the same IR.
 #pragma once
 
+#include <functional>
 #include <string>
 
 #include "ir/kernel.hpp"
@@ -9,6 +10,9 @@ namespace kiln::ir {
 
 /// With the source's names, for people.
 std::string print(const Kernel& kernel);
+
+/// The body alone, with what `annotate` says of each operation as a comment after it.
+std::string print_body(const Kernel& kernel, const std::function<std::string(const Op&)>& annotate);
 
 /// With numbered values, so that kernels which differ only in comments, spacing, local names or
 /// the files that they were spread over give the same text.

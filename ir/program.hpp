@@ -1,6 +1,8 @@
 // A specialized kernel, cut into the part that the host computes and the parts that it launches.
 #pragma once
 
+#include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <vector>
 
@@ -32,8 +34,24 @@ struct Stage {
   std::vector<Total> totals;
   /// Whether the last member writes what the others read, and so must run after them.
   bool writes_shared = false;
+  /// Set if the stage has a `require`: the member to name when it fails. Such a stage stores to no
+  /// argument, and runs before a scalar stage of the same number that does.
+  Value checked_member = no_value;
 
   [[nodiscard]] bool is_parallel() const { return number % 2 == 1; }
+  [[nodiscard]] bool has_checks() const { return checked_member != no_value; }
+  /// Its `require`s. A failure names one by its position here.
+  [[nodiscard]] std::vector<const Op*> checks() const {
+    std::vector<const Op*> found;
+    walk(body, [&](const Op& op) {
+      if (op.code == Opcode::require) found.push_back(&op);
+    });
+    return found;
+  }
+  [[nodiscard]] std::ptrdiff_t number_of(const Op& check) const {
+    const std::vector<const Op*> all = checks();
+    return std::ranges::find(all, &check) - all.begin();
+  }
   [[nodiscard]] const Op& parallel_op() const { return body.ops.back(); }
   [[nodiscard]] bool is_grid() const { return is_parallel() && parallel_op().code == Opcode::grid; }
 };

@@ -34,6 +34,10 @@ class DTypeSet {
     other.bits_ |= bits_;
     return other;
   }
+  constexpr DTypeSet operator&(DTypeSet other) const {
+    other.bits_ &= bits_;
+    return other;
+  }
   friend constexpr bool operator==(DTypeSet, DTypeSet) = default;
 
  private:

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
 namespace kiln::ir {
@@ -14,11 +15,13 @@ enum class Knob : std::uint8_t {
   ping_pong,
   persistent,
   balanced,
-  left_in_registers
+  left_in_registers,
+  multicast
 };
 
-inline constexpr std::array<std::string_view, 7> knob_names{
-    "warps", "stages", "overlap", "ping_pong", "persistent", "balanced", "left_in_registers"};
+inline constexpr std::array<std::string_view, 8> knob_names{
+    "warps",      "stages",   "overlap",           "ping_pong",
+    "persistent", "balanced", "left_in_registers", "multicast"};
 
 constexpr std::string_view name_of(Knob knob) { return knob_names[static_cast<std::size_t>(knob)]; }
 constexpr bool is_flag(Knob knob) { return knob != Knob::warps && knob != Knob::stages; }
@@ -29,8 +32,8 @@ inline constexpr std::string_view too_many_programs = "a grid has more than 2^30
 struct Schedule {
   /// The warps that share a program's tiles. 0 leaves it to the compiler.
   int warps = 0;
-  /// The most tiles of a loop's load that are in shared memory at once.
-  int stages = 2;
+  /// The most tiles of a loop's load that are in shared memory at once, or likewise 0.
+  int stages = 0;
 
   // The rest apply to sm_90a alone.
   /// A loop's last dot runs one round late, beside the next round's arithmetic.
@@ -39,10 +42,13 @@ struct Schedule {
   bool ping_pong = true;
   /// A block runs program after program, and loads for the next while it finishes one.
   bool persistent = true;
-  /// And takes each from a counter, which evens out programs of unequal length.
-  bool balanced = false;
+  /// And takes each from a counter, which evens out programs of unequal length. Unless it is set,
+  /// the compiler chooses.
+  std::optional<bool> balanced;
   /// A dot's left operand that a loop uses again and again is kept in registers.
   bool left_in_registers = false;
+  /// Blocks run in pairs, which fetch a tile once if both need it.
+  bool multicast = false;
 };
 
 }  // namespace kiln::ir

@@ -31,14 +31,16 @@ std::string shown(std::string_view text) {
 
 }  // namespace
 
+std::size_t Location::column() const { return characters(text_before(*this)) + 1; }
+
 std::string Location::to_string() const {
   if (file == nullptr) return "<generated>";
-  return fmt::format("{}:{}:{}", detail::printable(file->name), line,
-                     characters(text_before(*this)) + 1);
+  return fmt::format("{}:{}:{}", detail::printable(file->name), line, column());
 }
 
-std::string diagnostic(Location where, std::string_view message, std::string_view note) {
-  std::string result = fmt::format("{}: error: {}", where.to_string(), message);
+std::string diagnostic(Location where, std::string_view message, std::string_view note,
+                       std::string_view severity) {
+  std::string result = fmt::format("{}: {}{}", where.to_string(), severity, message);
   if (where.file != nullptr) {
     std::string_view before = text_before(where);
     before.remove_prefix(before.size() - std::min(before.size(), context_bytes));

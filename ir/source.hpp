@@ -19,12 +19,15 @@ struct Location {
   std::uint32_t length = 0;
   std::uint32_t line = 0;
 
-  /// "file:line:column", where a column counts characters from 1.
+  /// Counts characters from 1. The location must have a file.
+  [[nodiscard]] std::size_t column() const;
+  /// "file:line:column"
   [[nodiscard]] std::string to_string() const;
 };
 
 /// The heading, the source line and a caret, as a compiler prints them.
-std::string diagnostic(Location where, std::string_view message, std::string_view note = {});
+std::string diagnostic(Location where, std::string_view message, std::string_view note = {},
+                       std::string_view severity = "error: ");
 
 /// Throws a CompileError that holds the diagnostic.
 [[noreturn]] void fail(Location where, std::string_view message, std::string_view note = {});

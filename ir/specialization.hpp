@@ -40,13 +40,15 @@ struct Specialization {
   /// size 1, that their elements are found by.
   int strided_rank = 0;
   bool is_list = false;
-  /// What `target_sm()` and `target_shared_bytes()` give. The runtime sets them, to compile.
+  /// What `target_sm()` and its kin give. The runtime sets them, to compile.
   int sm = 0, shared_bytes = 0;
+  bool has_wgmma = false;
 
   friend bool operator==(const Specialization& a, const Specialization& b) {
     return a.strided_rank == b.strided_rank && a.is_list == b.is_list && a.sm == b.sm &&
-           a.shared_bytes == b.shared_bytes && same_bytes(a.types, b.types) &&
-           same_bytes(a.arguments, b.arguments) && same_bytes(a.dimensions, b.dimensions);
+           a.shared_bytes == b.shared_bytes && a.has_wgmma == b.has_wgmma &&
+           same_bytes(a.types, b.types) && same_bytes(a.arguments, b.arguments) &&
+           same_bytes(a.dimensions, b.dimensions);
   }
 
  private:

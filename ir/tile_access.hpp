@@ -1,4 +1,5 @@
-// The operands of a `read` or a `write` of a tile, after indexing has been lowered.
+// The operands of a `read` or a `write` of a tile, and of a copy that stands for one, after
+// indexing has been lowered.
 #pragma once
 
 #include <span>
@@ -9,7 +10,7 @@ namespace kiln::ir {
 
 class TileAccess {
  public:
-  explicit TileAccess(const Op& op) : operands_(op.operands), is_write_(op.code == Opcode::write) {}
+  explicit TileAccess(const Op& op) : operands_(op.operands), is_write_(op.code != Opcode::read) {}
 
   [[nodiscard]] Value address() const { return operands_[0]; }
   /// In elements, as i64. Like the mask, it may have a smaller shape than the access.
@@ -20,8 +21,8 @@ class TileAccess {
   /// What a write writes. It may be smaller than the access too.
   [[nodiscard]] Value value() const { return operands_.back(); }
 
-  // An access with a `row_axis` is a box: its rows go along that axis and its columns along the
-  // last, one element to a step, in a tensor whose layout is aligned.
+  // An access whose pattern has a `row_axis` is a box: its rows go along that axis and its columns
+  // along the last, one element to a step, in a tensor whose layout is aligned.
   /// The part of the mask that `where` asked for, as against the tensor's own bounds.
   [[nodiscard]] Value where() const { return operands_[4]; }
   [[nodiscard]] Value where_is_whole() const { return operands_[5]; }

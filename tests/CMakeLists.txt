@@ -1,4 +1,5 @@
 find_package(Catch2 REQUIRED)
+include("${Catch2_DIR}/Catch.cmake")
 
 # Each test program links the whole compiler, which takes the default linker seconds.
 include(CheckLinkerFlag)
@@ -9,14 +10,17 @@ add_custom_target(kiln_tests)
 
 add_library(kiln_test_main STATIC support/main.cpp)
 target_link_libraries(kiln_test_main PUBLIC kiln_base Catch2::Catch2)
+# The exit status of a program whose tests were all skipped, as in Catch2 v3.
+set(skip_status 4)
+target_compile_definitions(kiln_test_main PRIVATE KILN_SKIP_STATUS=${skip_status})
 # It holds Catch2 and nothing of Kiln's.
 target_compile_options(kiln_test_main PRIVATE -O0 -fno-sanitize=undefined,float-cast-overflow)
 
-option(KILN_SHORT_TESTS "Have ctest run a share of the slow numerical suites" OFF)
+option(KILN_SHORT_TESTS "Have ctest leave out the tests tagged [slow]" OFF)
 
 # kiln_test(NAME DEPENDENCY...): one test program from the *_test.cpp files of the calling folder.
 # Each file has a namespace named after it, so that its helpers meet no others in the batch.
-# A slow program then sets its COST, in seconds of CPU time, so that ctest starts it early.
+# ctest gets an entry for each test case, so that it can share them out and count those skipped.
 function(kiln_test name)
   file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
   add_executable(${name} ${sources})
@@ -25,12 +29,10 @@ function(kiln_test name)
   target_compile_options(${name} PRIVATE -O0)
   add_dependencies(kiln_tests ${name})
   if(KILN_SHORT_TESTS)
-    add_test(NAME ${name} COMMAND ${name} "~[slow]")
-    set_property(TEST ${name} PROPERTY ENVIRONMENT
-      KILN_RANDOM_SEEDS=0-7 KILN_MATH_SAMPLES=4000 KILN_TEST_LOWERINGS=GPU,CPU,interpreter)
-  else()
-    add_test(NAME ${name} COMMAND ${name})
+    set(selection TEST_SPEC "~[slow]")
   endif()
+  catch_discover_tests(${name} ${selection} TEST_PREFIX "${name}/"
+    PROPERTIES SKIP_RETURN_CODE ${skip_status})
 endfunction()
 
 file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)

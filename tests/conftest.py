@@ -11,6 +11,10 @@ pytest.register_assert_rewrite("support.manual", "support.program")
 from support.program import Program, binary_path  # noqa: E402
 
 
+def pytest_configure(config):
+    config.pluginmanager.import_plugin("support.required")
+
+
 @pytest.fixture
 def kiln(tmp_path):
     return Program(tmp_path, binary_path())

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "codegen/cpu/arithmetic.hpp"
+#include "codegen/cpu/polling.hpp"
 #include "codegen/phases.hpp"
 #include "ir/evaluate.hpp"
 #include "ir/reduction.hpp"
@@ -54,6 +55,7 @@ class EachEmitter {
       size_ = f_.intrinsic("smin", {f_.binary("sub", count, start_), integer(chunk_size)});
       emit(body);
       leave_partials(chunk);
+      poll(f_, code_.kernel(), body, chunk_size);
     });
     return local_bytes_;
   }
@@ -154,12 +156,16 @@ class EachEmitter {
       const Variable index = f_.variable(code_.type(first.arguments[0]));
       const Operand end = code_.get(op.operands[1]);
       f_.set(index, code_.get(op.operands[0]));
-      f_.repeat([&] { return arithmetic(f_, Opcode::less, {f_.get(index), end}, DType::boolean); },
-                [&] {
-                  code_.bind(first.arguments[0], f_.get(index));
-                  run(first);
-                  f_.set(index, f_.binary("add", f_.get(index), integer(1, index.type)));
-                });
+      const auto goes_on = [&] {
+        const Operand below = arithmetic(f_, Opcode::less, {f_.get(index), end}, DType::boolean);
+        return op.is_while ? f_.binary("and", below, fetch(places[0])) : below;
+      };
+      f_.repeat(goes_on, [&] {
+        code_.bind(first.arguments[0], f_.get(index));
+        run(first);
+        f_.set(index, f_.binary("add", f_.get(index), integer(1, index.type)));
+        poll(f_, code_.kernel(), first, chunk_size);
+      });
     }
     for (std::size_t i = 0; i < places.size(); ++i) keep_in(op.results[i], places[i]);
   }

@@ -21,7 +21,7 @@ std::string emit_stage(const ir::Kernel& kernel, const ir::Stage& stage, const T
   const int lanes = stage.is_parallel() && !stage.is_grid() ? target.vector_bits() / 32 : 0;
   const ir::Dependences dependences(kernel, stage.body);
   Function f(declarations);
-  Statements code(kernel, dependences, f, lanes);
+  Statements code(kernel, stage, dependences, f, lanes);
   unpack(stage.shared_inputs, launch.shared, code, f);
   unpack(stage.member_inputs, launch.member, code, f);
   for (const ir::Total& total : stage.totals) {
@@ -39,8 +39,10 @@ std::string emit_stage(const ir::Kernel& kernel, const ir::Stage& stage, const T
     launch.chunk = ir::reduction_chunk;
     launch.local_bytes = emit_each(stage, dependences, code, f, lanes);
   }
-  return f.finish(fmt::format("@{}(ptr noalias %record, ptr noalias %local, i64 %first, i64 %end)",
-                              launch.function));
+  return f.finish(fmt::format(
+      "@{}(ptr noalias %record, ptr noalias %local, i64 %first, i64 %end, ptr %failure, "
+      "ptr %should_stop)",
+      launch.function));
 }
 
 }  // namespace

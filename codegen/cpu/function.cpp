@@ -140,6 +140,14 @@ void Function::set(const Variable& variable, const Operand& operand) {
   line("store {}, ptr {}", splat(operand, variable.type.lanes).typed(), variable.pointer);
 }
 
+Variable Function::work_since_poll() {
+  if (!work_since_poll_) {
+    work_since_poll_ = variable({DType::i64});
+    allocas_ += fmt::format("  store i64 0, ptr {}\n", work_since_poll_->pointer);
+  }
+  return *work_since_poll_;
+}
+
 std::string Function::new_label() { return fmt::format("b{}", ++names_); }
 
 void Function::jump_and_start(const std::string& next, const std::string& label) {
@@ -158,6 +166,23 @@ void Function::when(const Operand& condition, const std::function<void()>& then,
   jump_and_start(end, second);
   if (otherwise) otherwise();
   jump_and_start(end, end);
+}
+
+void Function::rarely(const Operand& condition, const std::function<void()>& then) {
+  const std::string rare = new_label();
+  const std::string end = new_label();
+  line(R"(br {}, label %{}, label %{}, !prof !{{!"branch_weights", i32 1, i32 100000}})",
+       condition.typed(), rare, end);
+  body_ += rare + ":\n";
+  then();
+  jump_and_start(end, end);
+}
+
+void Function::return_if(const Operand& condition) {
+  const std::string leave = new_label();
+  const std::string stay = new_label();
+  line("br {}, label %{}, label %{}", condition.typed(), leave, stay);
+  body_ += fmt::format("{}:\n  ret void\n{}:\n", leave, stay);
 }
 
 void Function::repeat(const std::function<Operand()>& goes_on, const std::function<void()>& body) {

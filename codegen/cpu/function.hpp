@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include <functional>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -90,9 +91,14 @@ class Function {
   Variable variable(Type type);
   Operand get(const Variable& variable);
   void set(const Variable& variable, const Operand& operand);
+  /// The one i64 that all of the function's loops count in. It starts at 0.
+  Variable work_since_poll();
 
   void when(const Operand& condition, const std::function<void()>& then,
             const std::function<void()>& otherwise = {});
+  /// Like `when`, but LLVM keeps the branch and its spills off the usual path.
+  void rarely(const Operand& condition, const std::function<void()>& then);
+  void return_if(const Operand& condition);
   void repeat(const std::function<Operand()>& goes_on, const std::function<void()>& body);
   /// From `first` while below `end`, as signed i64.
   void count(const Operand& first, const Operand& end, std::int64_t step,
@@ -112,6 +118,7 @@ class Function {
 
   std::set<std::string>& declarations_;
   std::string allocas_, body_;
+  std::optional<Variable> work_since_poll_;
   int names_ = 0;
   ir::Location marked_;
 };

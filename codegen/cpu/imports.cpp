@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <cstring>
 
+#include "codegen/cpu/element_lock.hpp"
+
 namespace kiln::codegen {
 namespace {
 
@@ -63,6 +65,8 @@ void* find_import(std::string_view name) {
       {"__extendhfsf2", &widen_half},
       {"__truncsfhf2", &narrow<float>},
       {"__truncdfhf2", &narrow<double>},
+      {"kiln_lock_element", &cpu::lock_element},
+      {"kiln_unlock_element", &cpu::unlock_element},
   };
   for (const Import& import : imports) {
     if (import.name == name) return import.address;

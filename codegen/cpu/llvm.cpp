@@ -53,9 +53,11 @@ class Compilation {
                                            triple, data_layout(), text);
     LLVMMemoryBufferRef buffer =
         api_.LLVMCreateMemoryBufferWithMemoryRangeCopy(source.data(), source.size(), "kernel.ll");
+    const auto owner =
+        own(api_.parser_frees_buffer ? nullptr : buffer, api_.LLVMDisposeMemoryBuffer);
     LLVMModuleRef module = nullptr;
     char* message = nullptr;
-    check(api_.LLVMParseIRInContext(context_, buffer, &module, &message), message, "parse");
+    check(api_.parse_ir(context_, buffer, &module, &message), message, "parse");
     check(api_.LLVMVerifyModule(module, LLVMReturnStatusAction, &message), message, "verify");
     return module;
   }

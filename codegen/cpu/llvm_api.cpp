@@ -5,11 +5,14 @@
 #include <link.h>
 
 #include <algorithm>
-#include <cstdlib>
+#include <charconv>
+#include <functional>
+#include <map>
 #include <vector>
 
 #include "codegen/cpu/llvm_fatal_error.hpp"
 #include "codegen/loader/search.hpp"
+#include "kiln/detail/path.hpp"
 #include "kiln/detail/text.hpp"
 
 namespace kiln::codegen {
@@ -18,21 +21,42 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr unsigned oldest_major = 16;
-constexpr unsigned newest_major = 22;
+
+/// Of a name such as libLLVM-16.so.1 or libLLVM.so.19.1, or else 0.
+unsigned major_in_name(const fs::path& path) {
+  const std::string name = path.filename();
+  unsigned major = 0;
+  for (const std::string_view prefix : {"libLLVM-", "libLLVM.so."}) {
+    if (name.starts_with(prefix) && name.find(".so") != std::string::npos) {
+      std::from_chars(name.data() + prefix.size(), name.data() + name.size(), major);
+    }
+  }
+  return major;
+}
+
+/// Paths of one version keep their order.
+std::vector<fs::path> newest_first(const std::vector<fs::path>& paths) {
+  std::multimap<unsigned, fs::path, std::greater<>> by_version;
+  for (const fs::path& path : paths) {
+    if (major_in_name(path) >= oldest_major) by_version.emplace(major_in_name(path), path);
+  }
+  std::vector<fs::path> sorted;
+  sorted.reserve(by_version.size());
+  for (const auto& [major, path] : by_version) sorted.push_back(path);
+  return sorted;
+}
 
 std::vector<fs::path> candidates() {
-  std::vector<fs::path> names;
-  for (unsigned major = newest_major; major >= oldest_major; --major) {
-    if (major >= 18) {
-      names.emplace_back(fmt::format("libLLVM.so.{}.1", major));
-    } else {
-      names.emplace_back(fmt::format("libLLVM-{}.so.1", major));
-    }
-    names.emplace_back(fmt::format("libLLVM-{}.so", major));
+  // By their bare names, so that a version which the host has loaded is not loaded again.
+  std::vector<fs::path> names = installed_libraries("libLLVM");
+  for (fs::path& name : names) name = name.filename();
+  names = newest_first(names);
+  if (const std::string conda = detail::variable_value("CONDA_PREFIX"); !conda.empty()) {
+    std::ranges::move(newest_first(files_in(detail::expand_path(conda) / "lib", "libLLVM")),
+                      std::back_inserter(names));
   }
-  if (const char* conda = secure_getenv("CONDA_PREFIX"); conda != nullptr && *conda != '\0') {
-    for (const fs::path& name : std::vector(names)) names.push_back(conda / ("lib" / name));
-  }
+  std::ranges::move(newest_first(loaded_libraries("libLLVM")), std::back_inserter(names));
+  names.emplace_back("libLLVM.so");
   return names;
 }
 
@@ -85,6 +109,8 @@ LlvmApi::LlvmApi(const SharedLibrary& library) : path(library.path()) {
     throw Unusable(fmt::format("is older than LLVM {}", oldest_major));
   }
   KILN_LLVM_FUNCTIONS(KILN_BIND)
+  parser_frees_buffer = library.find("LLVMParseIRInContext2") == nullptr;
+  library.bind(parse_ir, parser_frees_buffer ? "LLVMParseIRInContext" : "LLVMParseIRInContext2");
 
   unsigned minor = 0;
   unsigned patch = 0;

@@ -1,11 +1,10 @@
-// The part of LLVM's C API that Kiln uses. It is the same from LLVM 16 on.
+// The part of LLVM's C API that Kiln uses. But for the parser, it is the same from LLVM 16 on.
 #pragma once
 
 #include <llvm-c/Analysis.h>
 #include <llvm-c/Core.h>
 #include <llvm-c/Error.h>
 #include <llvm-c/ErrorHandling.h>
-#include <llvm-c/IRReader.h>
 #include <llvm-c/Target.h>
 #include <llvm-c/TargetMachine.h>
 #include <llvm-c/Transforms/PassBuilder.h>
@@ -33,7 +32,6 @@
   X(LLVMGetBufferStart)                        \
   X(LLVMGetBufferSize)                         \
   X(LLVMDisposeMemoryBuffer)                   \
-  X(LLVMParseIRInContext)                      \
   X(LLVMVerifyModule)                          \
   X(LLVMCloneModule)                           \
   X(LLVMGetFirstFunction)                      \
@@ -69,6 +67,10 @@ struct LlvmApi {
   std::filesystem::path path;
   unsigned major = 0;
   std::string version;
+
+  /// LLVMParseIRInContext2, or else the older LLVMParseIRInContext, which frees the buffer.
+  LLVMBool (*parse_ir)(LLVMContextRef, LLVMMemoryBufferRef, LLVMModuleRef*, char**) = nullptr;
+  bool parser_frees_buffer = false;
 
 #define KILN_DECLARE(name) decltype(&::name) name = nullptr;
   KILN_LLVM_FUNCTIONS(KILN_DECLARE)

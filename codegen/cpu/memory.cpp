@@ -3,6 +3,9 @@
 namespace kiln::codegen::cpu {
 namespace {
 
+// A tensor may lie at any address, as those of a mapped file do. It costs x86 nothing to allow it.
+constexpr const char* alignment = "1";
+
 Operand from_stored(Function& f, const Operand& stored, Type type) {
   return type.dtype == DType::boolean ? f.compare("icmp ne", stored, integer(0, stored.type))
                                       : stored;
@@ -26,7 +29,7 @@ Operand masked_read(Function& f, Type type, const std::string& pointer, const Op
       stored.text(),
       fmt::format("llvm.masked.{}.{}.{}", is_gather ? "gather" : "load", stored.suffix(), suffix),
       {{pointers, pointer},
-       {"i32", std::to_string(size_of(type.dtype))},
+       {"i32", alignment},
        {mask.type.text(), mask.text},
        {stored.text(), "zeroinitializer"}});
   return from_stored(f, {stored, result}, type);
@@ -41,7 +44,7 @@ void masked_write(Function& f, const Operand& value, const std::string& pointer,
                      suffix),
          {{stored.type.text(), stored.text},
           {pointers, pointer},
-          {"i32", std::to_string(size_of(value.type.dtype))},
+          {"i32", alignment},
           {mask.type.text(), mask.text}});
 }
 
@@ -66,22 +69,13 @@ Operand load(Function& f, Type type, const std::string& pointer, const Mask& mas
   }
   const Type stored = type.stored();
   return from_stored(
-      f, f.value(stored, "load {}, ptr {}, align {}", stored.text(), pointer, size_of(type.dtype)),
-      type);
+      f, f.value(stored, "load {}, ptr {}, align {}", stored.text(), pointer, alignment), type);
 }
 
 void store(Function& f, const Operand& value, const std::string& pointer, const Mask& mask) {
   if (mask && value.type.lanes > 0) return masked_write(f, value, pointer, *mask, false);
   if (mask) return f.when(*mask, [&] { store(f, value, pointer); });
-  f.line("store {}, ptr {}, align {}", to_stored(f, value).typed(), pointer,
-         size_of(value.type.dtype));
-}
-
-void add_atomically(Function& f, const Operand& value, const std::string& pointer,
-                    const Mask& mask) {
-  if (mask) return f.when(*mask, [&] { add_atomically(f, value, pointer); });
-  f.untyped("atomicrmw {} ptr {}, {} monotonic", ir::is_float(value.type.dtype) ? "fadd" : "add",
-            pointer, value.typed());
+  f.line("store {}, ptr {}, align {}", to_stored(f, value).typed(), pointer, alignment);
 }
 
 Operand gather(Function& f, Type type, const std::string& pointers, const Operand& mask) {

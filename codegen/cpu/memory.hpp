@@ -1,4 +1,4 @@
-// Loads and stores. An address is an i64, and offsets count elements.
+// Loads and stores. An address is an i64, which need not be aligned, and offsets count elements.
 #pragma once
 
 #include <optional>
@@ -16,10 +16,6 @@ std::string pointer_to(Function& f, const Operand& address, DType dtype, const O
 /// Adjacent elements. Those that the mask leaves out are not touched, and read as 0.
 Operand load(Function& f, Type type, const std::string& pointer, const Mask& mask = {});
 void store(Function& f, const Operand& value, const std::string& pointer, const Mask& mask = {});
-
-/// One element, with no order among threads.
-void add_atomically(Function& f, const Operand& value, const std::string& pointer,
-                    const Mask& mask = {});
 
 Operand gather(Function& f, Type type, const std::string& pointers, const Operand& mask);
 void scatter(Function& f, const Operand& value, const std::string& pointers, const Operand& mask);

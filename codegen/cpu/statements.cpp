@@ -1,9 +1,13 @@
 #include "codegen/cpu/statements.hpp"
 
 #include <algorithm>
+#include <cstddef>
 #include <utility>
 
+#include "codegen/checks.hpp"
 #include "codegen/cpu/arithmetic.hpp"
+#include "codegen/cpu/atomics.hpp"
+#include "codegen/cpu/polling.hpp"
 
 namespace kiln::codegen::cpu {
 
@@ -28,6 +32,7 @@ void Statements::emit(const Op& op) {
   f_.mark(op.location);
   if (op.code == Opcode::branch) return emit_branch(op);
   if (op.code == Opcode::loop) return emit_loop(op);
+  if (op.code == Opcode::require) return emit_check(op);
   if (!is_arithmetic(op.code)) return emit_access(op);
   const Type result = type(op.result());
   std::vector<Operand> operands;
@@ -40,7 +45,61 @@ Operand Statements::within_mask(const Operand& condition) {
   return mask_ ? f_.binary("and", *mask_, condition) : condition;
 }
 
+void Statements::for_lanes(const Op& op, const Operand& condition, const LaneVisitor& body) {
+  std::vector<Operand> operands;
+  operands.reserve(op.operands.size());
+  for (const Value operand : op.operands) operands.push_back(get(operand));
+  if (lanes_ == 0) return f_.when(condition, [&] { body(operands, integer(0)); });
+  const Operand mask = within_mask(f_.splat(condition, lanes_));
+  f_.when(f_.any(mask), [&] {
+    f_.count(integer(0), integer(lanes_), 1, [&](const Operand& lane) {
+      const auto in_lane = [&](const Operand& x) {
+        if (x.type.lanes == 0) return x;
+        return f_.value({x.type.dtype}, "extractelement {}, {}", x.typed(), lane.typed());
+      };
+      f_.when(in_lane(mask), [&] {
+        std::ranges::transform(operands, operands.begin(), in_lane);
+        body(operands, lane);
+      });
+    });
+  });
+}
+
+// The host reads the Failure only once all threads have finished, so one state says it all.
+void Statements::emit_check(const Op& op) {
+  const auto field = [&](std::size_t offset) {
+    return advance(f_, "%failure", DType::u8, integer(offset));
+  };
+  const Operand fails = arithmetic(f_, Opcode::logical_not, {get(op.operands[0])}, DType::boolean);
+  for_lanes(op, fails, [&](std::span<const Operand> operands, const Operand& /*lane*/) {
+    const Operand ready = integer(Failure::ready);
+    const Operand before =
+        f_.value({DType::i64}, "atomicrmw xchg ptr %failure, {} monotonic", ready.typed());
+    f_.when(f_.compare("icmp ne", before, ready), [&] {
+      store(f_, integer(stage_.number_of(op)), field(offsetof(Failure, check)));
+      store(f_, get(stage_.checked_member), field(offsetof(Failure, member)));
+      for (std::size_t i = 1; i < operands.size(); ++i)
+        store(f_, operands[i], field(offsetof(Failure, values) + 8 * (i - 1)));
+    });
+  });
+}
+
+void Statements::emit_atomic(const Op& op) {
+  const Variables old = variables_for(op.results);
+  for_lanes(op, get(op.operands[2]), [&](std::span<const Operand> in, const Operand& lane) {
+    const std::string pointer = pointer_to(f_, in[0], in[3].type.dtype, in[1]);
+    update_atomically(f_, op.combiner, in[3], pointer, [&](const Operand& found) {
+      if (old.empty()) return;
+      f_.set(old[0], lanes_ == 0 ? found
+                                 : f_.value(old[0].type, "insertelement {}, {}, {}",
+                                            f_.get(old[0]).typed(), found.typed(), lane.typed()));
+    });
+  });
+  bind_all(op.results, old);
+}
+
 void Statements::emit_access(const Op& op) {
+  if (op.is_atomic) return emit_atomic(op);
   const Operand address = get(op.operands[0]);
   const bool is_read = !op.results.empty();
   const Value value = is_read ? op.result() : op.operands.back();
@@ -124,6 +183,7 @@ void Statements::emit_loop(const Op& op) {
   Mask mask;
   const auto goes_on = [&] {
     Operand below = arithmetic(f_, Opcode::less, {f_.get(index), end}, DType::boolean);
+    if (op.is_while) below = f_.binary("and", below, f_.get(carried[0]));
     if (index_type.lanes == 0) return below;
     mask = within_mask(below);
     return f_.any(*mask);
@@ -135,6 +195,7 @@ void Statements::emit_loop(const Op& op) {
     emit_yielding(body, carried, mask);
     const Operand next = f_.binary("add", now, integer(1, index_type));
     f_.set(index, mask ? f_.select(*mask, next, now) : next);
+    poll(f_, kernel_, body, std::max(lanes_, 1));
   });
   bind_all(op.results, carried);
 }

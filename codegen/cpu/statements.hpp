@@ -9,16 +9,17 @@
 #include "codegen/cpu/function.hpp"
 #include "codegen/cpu/memory.hpp"
 #include "ir/dependence.hpp"
-#include "ir/kernel.hpp"
+#include "ir/program.hpp"
 
 namespace kiln::codegen::cpu {
 
 class Statements {
  public:
-  Statements(const ir::Kernel& kernel, const ir::Dependences& dependences, Function& function,
-             int lanes)
-      : kernel_(kernel), dependences_(dependences), f_(function), lanes_(lanes) {}
+  Statements(const ir::Kernel& kernel, const ir::Stage& stage, const ir::Dependences& dependences,
+             Function& function, int lanes)
+      : kernel_(kernel), stage_(stage), dependences_(dependences), f_(function), lanes_(lanes) {}
 
+  [[nodiscard]] const ir::Kernel& kernel() const { return kernel_; }
   [[nodiscard]] Type type(ir::Value value) const;
   Operand get(ir::Value value) { return values_.at(value)(); }
   Operand get_vector(ir::Value value) { return f_.splat(get(value), lanes_); }
@@ -37,9 +38,14 @@ class Statements {
 
  private:
   using Variables = std::vector<Variable>;
+  using LaneVisitor = std::function<void(std::span<const Operand>, const Operand& lane)>;
 
   [[nodiscard]] Operand within_mask(const Operand& condition);
   void emit_access(const ir::Op& op);
+  void emit_atomic(const ir::Op& op);
+  /// Calls `body` with the operands of `op`, as scalars, for each lane in which `condition` holds.
+  void for_lanes(const ir::Op& op, const Operand& condition, const LaneVisitor& body);
+  void emit_check(const ir::Op& op);
   void emit_branch(const ir::Op& op);
   void emit_loop(const ir::Op& op);
   Variables variables_for(std::span<const ir::Value> values);
@@ -48,6 +54,7 @@ class Statements {
   void bind_all(std::span<const ir::Value> values, const Variables& variables);
 
   const ir::Kernel& kernel_;
+  const ir::Stage& stage_;
   const ir::Dependences& dependences_;
   Function& f_;
   int lanes_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <set>
+#include <span>
 #include <utility>
 
 #include "codegen/cuda/expression.hpp"
@@ -146,42 +147,93 @@ class EachEmitter {
 
   /// Neighbouring accesses share one test, so that their loads are in flight together.
   void emit_streams(const std::vector<const Op*>& streams) {
-    if (streams.empty()) return;
-    // A write here may store what a read here gives, so that cannot wait in words.
-    const bool only_reads =
-        std::ranges::all_of(streams, [](const Op* op) { return op->code == Opcode::stream_read; });
+    // A write may store what a read gives, so the writes wait for the reads to leave their words.
+    const auto is_read = [](const Op* op) { return op->code == Opcode::stream_read; };
+    for (auto first = streams.begin(); first != streams.end();) {
+      const auto end = std::find_if(first, streams.end(),
+                                    [&](const Op* op) { return is_read(op) != is_read(*first); });
+      if (is_read(*first)) {
+        emit_reads({first, end});
+      } else {
+        emit_writes({first, end});
+      }
+      first = end;
+    }
+  }
+
+  [[nodiscard]] bool is_narrow(Value value) const { return size_of(kernel_.dtype(value)) < 4; }
+
+  void open_live_lanes() {
+    open_lanes();
+    out_.line("if (!is_live(lanes, lane)) continue;");
+  }
+
+  void emit_reads(std::span<const Op* const> reads) {
     std::map<Value, std::string> words;
-    for (const Op* op : streams) {
-      if (op->code != Opcode::stream_read) continue;
+    for (const Op* op : reads) {
       const Value read = op->result();
       code_.declare(read, geometry_.lanes);
-      if (!only_reads || size_of(kernel_.dtype(read)) >= 4) continue;
+      if (!is_narrow(read)) continue;
       words[read] = code_.fresh_name("words");
       out_.line("Words<{}, {}> {};", code_.type(read), geometry_.lanes, words[read]);
     }
     out_.open("if (lanes.is_packed)");
-    for (const Op* op : streams) {
+    for (const Op* op : reads) {
+      const Value read = op->result();
       const std::string address = code_.text(op->operands[0]);
-      const bool is_read = op->code == Opcode::stream_read;
-      const std::string array = array_of(is_read ? op->result() : op->operands[1]);
       code_.mark(op->location);
-      if (is_read && words.contains(op->result())) {
-        out_.line("{} = read_words<{}, {}>({}, lanes);", words[op->result()],
-                  code_.type(op->result()), geometry_.lanes, address);
-      } else if (is_read) {
-        out_.line("read_packed({}, {}, lanes);", array, address);
+      if (is_narrow(read)) {
+        out_.line("{} = read_words<{}, {}>({}, lanes);", words[read], code_.type(read),
+                  geometry_.lanes, address);
       } else {
-        out_.line("write_packed({}, lanes, {});", address, array);
+        out_.line("read_packed({}, {}, lanes);", code_.name(read), address);
       }
     }
     out_.reopen("else");
-    open_lanes();
-    out_.line("if (!is_live(lanes, lane)) continue;");
-    for (const Op* op : streams) code_.emit(*op);
+    open_live_lanes();
+    for (const Op* op : reads) code_.emit(*op);
     out_.close();
     for (const auto& [read, name] : words) out_.line("{} = pack({});", name, code_.name(read));
     out_.close();
     for (const auto& [read, name] : words) out_.line("unpack({}, {});", code_.name(read), name);
+  }
+
+  void emit_writes(std::span<const Op* const> writes) {
+    // For each write, its array of lanes or its words.
+    std::vector<std::string> sources;
+    for (const Op* op : writes) {
+      sources.push_back(array_of(op->operands[1]));
+      if (!is_narrow(op->operands[1])) continue;
+      const std::string array = std::exchange(sources.back(), code_.fresh_name("words"));
+      out_.line("const auto {} = pack({});", sources.back(), array);
+    }
+    out_.open("if (lanes.is_packed)");
+    for (std::size_t i = 0; i < writes.size(); ++i) {
+      const Value value = writes[i]->operands[1];
+      const std::string address = code_.text(writes[i]->operands[0]);
+      code_.mark(writes[i]->location);
+      if (is_narrow(value)) {
+        out_.line("write_words<{}, {}>({}, lanes, {});", code_.type(value), geometry_.lanes,
+                  address, sources[i]);
+      } else {
+        out_.line("write_packed({}, lanes, {});", address, sources[i]);
+      }
+    }
+    out_.reopen("else");
+    for (std::size_t i = 0; i < writes.size(); ++i) {
+      if (!is_narrow(writes[i]->operands[1])) continue;
+      const std::string words = std::exchange(sources[i], code_.fresh_name("unpacked"));
+      out_.line("{} {}[{}];", code_.type(writes[i]->operands[1]), sources[i], geometry_.lanes);
+      out_.line("unpack({}, {});", sources[i], words);
+    }
+    open_live_lanes();
+    for (std::size_t i = 0; i < writes.size(); ++i) {
+      code_.mark(writes[i]->location);
+      out_.line("write({}, element(lanes, lane), true, {}[lane]);",
+                code_.text(writes[i]->operands[0]), sources[i]);
+    }
+    out_.close();
+    out_.close();
   }
 
   std::string array_of(Value value) {

@@ -2,13 +2,16 @@
 
 #include <algorithm>
 #include <array>
-#include <optional>
 #include <set>
 #include <utility>
 
+#include "codegen/checks.hpp"
+#include "codegen/cuda/atomics.hpp"
 #include "codegen/cuda/each.hpp"
 #include "codegen/cuda/expression.hpp"
-#include "codegen/cuda/tiles/grid.hpp"
+#include "codegen/cuda/print/grid.hpp"
+#include "codegen/cuda/schedule/describe.hpp"
+#include "codegen/cuda/schedule/schedule.hpp"
 #include "ir/evaluate.hpp"
 #include "ir/reduction.hpp"
 #include "kiln/detail/internal_error.hpp"
@@ -43,27 +46,24 @@ bool is_address(const ir::Kernel& kernel, Value value) {
 
 class StageEmitter {
  public:
-  StageEmitter(const ir::Program& program, const ir::Stage& stage, const tiles::GridPlan* grid,
-               Launch& launch, detail::CodeWriter& out)
+  StageEmitter(const ir::Program& program, const ir::Stage& stage, const Grid* grid, Launch& launch,
+               detail::CodeWriter& out)
       : kernel_(program.kernel),
         is_list_(program.is_list),
         stage_(stage),
         grid_(grid),
         launch_(launch),
         out_(out),
-        code_(kernel_, stage.body, out) {}
+        code_(grid != nullptr ? grid->kernel : kernel_, stage, out) {}
 
   void run() {
-    if (grid_ != nullptr) {
-      tiles::declare_helpers(*grid_, out_);
-    } else {
-      choose_geometry();
-    }
+    if (grid_ == nullptr) choose_geometry();
     declare_arguments();
     out_.line("extern \"C\" __global__ void __launch_bounds__({}{})", launch_.threads,
-              grid_ != nullptr && grid_->layout.is_accumulator ? ", 1" : "");
-    out_.open("{}(const __grid_constant__ Arguments{} arguments)", launch_.function, stage_.number);
+              grid_ != nullptr && !grid_->dots.empty() ? ", 1" : "");
+    out_.open("{}(const __grid_constant__ {} arguments)", launch_.function, arguments_type());
     if (launch_.starts_early) out_.line("await_earlier_kernel();");
+    if (launch_.takes_checking) stop_after_failure();
     unpack(stage_.shared_inputs, "arguments");
     if (stage_.is_parallel()) {
       emit_parallel();
@@ -74,6 +74,17 @@ class StageEmitter {
   }
 
  private:
+  [[nodiscard]] std::string arguments_type() const {
+    return fmt::format("{}Arguments{}", stage_.has_checks() ? "Check" : "", stage_.number);
+  }
+
+  /// The threads of a block must agree, though another block may be failing just now. A grid's vote
+  /// also shows ptxas that its warps stay whole.
+  void stop_after_failure() {
+    out_.line("if ({}(has_failed(arguments.checking))) return;",
+              stage_.has_checks() || grid_ != nullptr ? "__syncthreads_or" : "");
+  }
+
   void choose_geometry() {
     launch_.threads = stage_.totals.empty() ? scalar_threads : int{ir::reduction_width};
     if (stage_.is_parallel()) {
@@ -81,7 +92,7 @@ class StageEmitter {
       launch_.threads = geometry.threads;
       launch_.chunk = std::int64_t{geometry.threads} * geometry.lanes;
     }
-    const std::size_t fixed = 8 * (launch_.shared.size() + 1);
+    const std::size_t fixed = 8 * (launch_.shared.size() + 1) + sizeof(Checking);
     const std::size_t each = 4 + 8 * std::max<std::size_t>(launch_.member.size(), 1);
     if (fixed + 2 * each > max_parameter_bytes) {
       ir::fail(kernel_.location, "a stage uses more uniform values than a GPU launch can carry");
@@ -98,8 +109,9 @@ class StageEmitter {
 
   void declare_arguments() {
     out_.line("");
-    out_.open("struct Arguments{}", stage_.number);
-    if (grid_ != nullptr) tiles::declare_tensor_maps(*grid_, out_);
+    out_.open("struct {}", arguments_type());
+    if (grid_ != nullptr) declare_tensor_maps(*grid_, out_);
+    if (launch_.takes_checking) out_.line("Checking checking;");
     declare_fields(stage_.shared_inputs);
     if (is_list_) {
       out_.line("alignas(8) int count;");
@@ -107,7 +119,7 @@ class StageEmitter {
       out_.open("struct alignas(8)");
     }
     declare_fields(stage_.member_inputs);
-    if (grid_ != nullptr) tiles::declare_counter(*grid_, out_);
+    if (grid_ != nullptr) declare_counter(*grid_, out_);
     if (is_list_) out_.close(fmt::format(" members[{}];", launch_.capacity));
     out_.close(";");
     out_.line("");
@@ -128,10 +140,10 @@ class StageEmitter {
     }
 
     unpack_member();
+    if (grid_ != nullptr) return print_grid(*grid_, code_, out_);
     for (const Op& op : stage_.body.ops) {
       if (!is_stage(op)) code_.emit(op);
     }
-    if (grid_ != nullptr) return tiles::emit_grid(*grid_, code_, out_);
     out_.line("const i64 chunk = blockIdx.x{};",
               is_list_ ? " - arguments.first_block[member]" : "");
     emit_each(kernel_, stage_, code_, out_);
@@ -182,7 +194,7 @@ class StageEmitter {
   bool is_list_;
   const ir::Stage& stage_;
   /// Null unless the stage is a grid.
-  const tiles::GridPlan* grid_;
+  const Grid* grid_;
   Launch& launch_;
   detail::CodeWriter& out_;
   Statements code_;
@@ -194,7 +206,7 @@ bool reduces(const ir::Stage& stage) {
 
 }  // namespace
 
-std::string emit(const ir::Program& program, Plan& plan) {
+std::string emit(const ir::Program& program, Plan& plan, std::vector<GridReport>& reports) {
   detail::CodeWriter out;
   out.verbatim(device_header("scalar.cuh"));
   out.verbatim(device_header("each.cuh"));
@@ -206,18 +218,41 @@ std::string emit(const ir::Program& program, Plan& plan) {
     if (included.insert(header).second)
       out.verbatim(fmt::format("#line 1 \"{}\"\n{}", header, device_header(header)));
   };
-  if (std::ranges::any_of(program.stages, &ir::Stage::is_grid)) include("tiles.cuh");
+  std::set<std::string> helpers;
+  // In a list, the binary of other members may check what this one does not.
+  bool takes_checking = program.is_list;
   for (std::size_t i = 0; i < program.stages.size(); ++i) {
     const ir::Stage& stage = program.stages[i];
-    std::optional<tiles::GridPlan> grid;
-    if (stage.is_grid()) {
-      describe_launch(grid.emplace(tiles::plan_grid(program, stage)), plan, plan.launches[i]);
-      plan.launches[i].starts_early = program.sm >= 90;
-      include(grid->is_hopper ? "hopper.cuh" : "portable.cuh");
+    plan.launches[i].takes_checking = takes_checking |= stage.has_checks();
+    if (takes_checking) include("checks.cuh");
+    walk(stage.body, [&](const Op& op) {
+      if (needs_atomics_header(program.kernel, op)) include("atomics.cuh");
+    });
+    Launch& launch = plan.launches[i];
+    if (!stage.is_grid()) {
+      StageEmitter(program, stage, nullptr, launch, out).run();
+      continue;
     }
-    StageEmitter(program, stage, grid ? &*grid : nullptr, plan.launches[i], out).run();
+    const Grid grid = schedule(program, stage);
+    describe_launch(grid, plan, launch);
+    reports.emplace_back(report_on(grid)).function = launch.function;
+    for (const std::string_view header : headers_of(grid)) include(header);
+    declare_helpers(grid, helpers, out);
+    ir::Stage scheduled = stage;
+    scheduled.body = grid.kernel.body;
+    StageEmitter(program, scheduled, &grid, launch, out).run();
   }
   return out.take();
+}
+
+std::string scheduled_text(const ir::Program& program) {
+  std::string text;
+  for (const ir::Stage& stage : program.stages) {
+    if (!stage.is_grid()) continue;
+    text += fmt::format("{}// The grid at line {}\n{}", text.empty() ? "" : "\n",
+                        stage.parallel_op().location.line, to_text(schedule(program, stage)));
+  }
+  return text;
 }
 
 }  // namespace kiln::codegen::cuda

@@ -32,6 +32,7 @@ std::string function_of(Opcode code, DType dtype) {
     case Opcode::min: return "minimum";
     case Opcode::max: return "maximum";
     case Opcode::remainder: return "modulo";
+    case Opcode::fast_divide: return "fast_divide";
     case Opcode::abs: return ir::is_float(dtype) ? fmt::format("fabs{}", suffix) : "magnitude";
     case Opcode::round: return fmt::format("rint{}", suffix);
     case Opcode::bit_and:

@@ -4,6 +4,8 @@
 #include <nvrtc.h>
 
 #include <algorithm>
+#include <array>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -37,6 +39,10 @@ using Version = std::pair<int, int>;
 // Before 12.1 a kernel's parameters are limited to 4 KiB, too little for a table of tensors.
 constexpr Version oldest_version{12, 1};
 constexpr int oldest_sm = 75;
+
+// A cubin runs on the later minor versions of its major one, unless it is for one of NVIDIA's
+// systems on a chip.
+constexpr std::array tegra_sms{87, 88, 101};
 
 std::string install_command(int driver_version) {
   const bool needs_12 = driver_version / 1000 == 12;
@@ -96,16 +102,16 @@ struct Nvrtc::Library {
     }
     // It may find them elsewhere, so let it speak for itself.
     try {
-      (void)compile("", {Target::Kind::cuda, oldest_sm}, false);
+      (void)compile("", fmt::format("sm_{}", oldest_sm), false);
     } catch (const CompileError& error) {
       throw Unusable(fmt::format("has no {} beside it{}", file, indented(error.what())),
                      fmt::format("copy {} there, or {}", file, install_command(driver_version)));
     }
   }
 
-  [[nodiscard]] std::vector<std::string> options_for(const Target& target) const {
+  [[nodiscard]] std::vector<std::string> options_for(const std::string& architecture) const {
     // A real architecture gives a cubin; PTX would need a driver as new as this compiler.
-    std::vector<std::string> options{"--gpu-architecture=" + target.name(),
+    std::vector<std::string> options{"--gpu-architecture=" + architecture,
                                      "--fmad=false",
                                      "--generate-line-info",
                                      "--ptxas-options=-v",
@@ -120,18 +126,32 @@ struct Nvrtc::Library {
     return options;
   }
 
-  void require_target(const Target& target) const {
+  /// The highest architecture that it knows and whose cubins run on `sm`, or else 0.
+  [[nodiscard]] int nearest_to(int sm) const {
+    int nearest = 0;
+    for (const int known : architectures) {
+      const bool stands_in =
+          known < sm && known / 10 == sm / 10 && std::ranges::count(tegra_sms, known) == 0;
+      if (known == sm || stands_in) nearest = std::max(nearest, known);
+    }
+    return nearest;
+  }
+
+  [[nodiscard]] std::string architecture_for(const Target& target) const {
     detail::expect(target.kind == Target::Kind::cuda, "NVRTC was given a CPU target");
     if (target.sm() < oldest_sm) {
       throw CompileError(fmt::format(
           "cannot compile for {}: Kiln needs sm_{} (Turing) or later; run on the CPU instead",
           target.name(), oldest_sm));
     }
-    if (std::find(architectures.begin(), architectures.end(), target.sm()) == architectures.end()) {
+    const int nearest = nearest_to(target.sm());
+    if (nearest == 0) {
       throw CompileError(fmt::format(
           "NVRTC {} at {} does not know {}; install a newer one, and set KILN_LIBNVRTC to its path",
           version(), detail::printable(path.native()), target.name()));
     }
+    // The suffix of a name such as sm_90a would tie the cubin to that one version.
+    return nearest == target.sm() ? target.name() : fmt::format("sm_{}", nearest);
   }
 
   void check(nvrtcResult result, std::string_view log = {}) const {
@@ -149,9 +169,9 @@ struct Nvrtc::Library {
     return bytes;
   }
 
-  [[nodiscard]] Output compile(const std::string& source, const Target& target,
+  [[nodiscard]] Output compile(const std::string& source, const std::string& architecture,
                                bool want_ptx) const {
-    const std::vector<std::string> options = options_for(target);
+    const std::vector<std::string> options = options_for(architecture);
     std::vector<const char*> arguments(options.size());
     std::transform(options.begin(), options.end(), arguments.begin(),
                    [](const std::string& option) { return option.c_str(); });
@@ -164,7 +184,7 @@ struct Nvrtc::Library {
         nvrtcCompileProgram(program, static_cast<int>(arguments.size()), arguments.data());
 
     const auto text = [](const std::string& bytes) { return bytes.substr(0, bytes.find('\0')); };
-    Output output;
+    Output output{.architecture = architecture};
     output.log = text(fetch(program, nvrtcGetProgramLogSize, nvrtcGetProgramLog));
     check(result, output.log);
     output.cubin = fetch(program, nvrtcGetCUBINSize, nvrtcGetCUBIN);
@@ -173,20 +193,22 @@ struct Nvrtc::Library {
   }
 };
 
-const Nvrtc& Nvrtc::open(const std::filesystem::path& override_path, int driver_version) {
-  return open_once<Nvrtc>(std::pair(override_path, driver_version / 1000), [&] {
+const Nvrtc& Nvrtc::open(const std::filesystem::path& override_path, int driver_version, int sm) {
+  return open_once<Nvrtc>(std::tuple(override_path, driver_version / 1000, sm), [&] {
     Search search({.consequence = "cannot compile for a GPU",
                    .noun = "NVRTC",
                    .setting = "KILN_LIBNVRTC",
                    .install = install_command(driver_version)});
-    std::unique_ptr<Nvrtc> nvrtc;
-    const auto adopt = [&](const SharedLibrary& library) {
-      nvrtc.reset(new Nvrtc(std::make_shared<Library>(library, driver_version)));
+    std::shared_ptr<const Library> best;
+    const auto adopt = [&](const SharedLibrary& found) {
+      const auto library = std::make_shared<const Library>(found, driver_version);
+      if (!best || library->nearest_to(sm) > best->nearest_to(sm)) best = library;
+      if (sm >= oldest_sm && library->nearest_to(sm) != sm) throw Unusable("does not know the GPU");
     };
-    if (!search.run(override_path, [&] { return nvrtc_candidates(driver_version); }, adopt)) {
+    const auto candidates = [&] { return nvrtc_candidates(driver_version); };
+    if (!search.run(override_path, candidates, adopt) && !best)
       throw CompileError(search.failure());
-    }
-    return nvrtc;
+    return std::unique_ptr<Nvrtc>(new Nvrtc(best));
   });
 }
 
@@ -195,8 +217,7 @@ std::string Nvrtc::version() const { return library_->version(); }
 const std::filesystem::path& Nvrtc::path() const { return library_->path; }
 
 Nvrtc::Output Nvrtc::compile(std::string_view source, const Target& target, bool want_ptx) const {
-  library_->require_target(target);
-  return library_->compile(std::string(source), target, want_ptx);
+  return library_->compile(std::string(source), library_->architecture_for(target), want_ptx);
 }
 
 }  // namespace kiln::codegen

@@ -5,13 +5,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
-#include <cstdlib>
-#include <cstring>
 #include <string_view>
 
 #include "codegen/loader/shared_library.hpp"
+#include "kiln/detail/path.hpp"
 
 namespace kiln::codegen {
 namespace {
@@ -32,28 +30,15 @@ void append(Paths& paths, const Paths& more) {
 
 /// The folder that a variable names, if it is set and the process is not setuid.
 Paths named_by(const char* variable) {
-  const char* value = secure_getenv(variable);
-  return value != nullptr && *value != '\0' ? Paths{value} : Paths{};
-}
-
-/// What `folder` holds under names that start with `prefix`, the highest version first.
-Paths children(const fs::path& folder, std::string_view prefix) {
-  Paths found;
-  std::error_code error;
-  for (fs::directory_iterator it(folder, error), end; !error && it != end; it.increment(error)) {
-    if (it->path().filename().native().starts_with(prefix)) found.push_back(it->path());
-  }
-  std::sort(found.begin(), found.end(), [](const fs::path& a, const fs::path& b) {
-    return strverscmp(a.c_str(), b.c_str()) > 0;
-  });
-  return found;
+  const std::string value = detail::variable_value(variable);
+  return value.empty() ? Paths{} : Paths{detail::expand_path(value)};
 }
 
 Paths toolkit_folders() {
   Paths roots = named_by("CUDA_HOME");
   append(roots, named_by("CUDA_PATH"));
   roots.emplace_back("/usr/local/cuda");
-  append(roots, children("/usr/local", "cuda-"));
+  append(roots, files_in("/usr/local", "cuda-"));
   Paths folders;
   for (const fs::path& root : roots) {
     std::error_code ignored;
@@ -98,9 +83,9 @@ Paths site_packages() {
 
   Paths folders = own_site_packages();
   for (const fs::path& prefix : prefixes) {
-    for (const fs::path& python : children(prefix / "lib", "python3")) {
-      append(folders, children(python, "site-packages"));
-      append(folders, children(python, "dist-packages"));
+    for (const fs::path& python : files_in(prefix / "lib", "python3")) {
+      append(folders, files_in(python, "site-packages"));
+      append(folders, files_in(python, "dist-packages"));
     }
   }
   return folders;
@@ -109,6 +94,8 @@ Paths site_packages() {
 Paths places_of(const Release& release, const Paths& toolkits, const Paths& sites) {
   const std::string file = fmt::format("libnvrtc.so.{}", release.major);
   Paths paths{file};
+  // Once a library of this name is loaded, the bare name finds only that one.
+  if (!loaded_libraries(file).empty()) append(paths, installed_libraries(file));
   for (const fs::path& toolkit : toolkits) paths.push_back(toolkit / file);
   for (const fs::path& site : sites) paths.push_back(site / release.wheel_folder / file);
   for (const fs::path& conda : named_by("CONDA_PREFIX")) paths.push_back(conda / "lib" / file);

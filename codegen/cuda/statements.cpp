@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "codegen/cuda/atomics.hpp"
 #include "codegen/cuda/expression.hpp"
 #include "codegen/source_line.hpp"
 
@@ -40,13 +41,14 @@ void find_inlined(const ir::Kernel& kernel, const ir::Block& block,
 
 }  // namespace
 
-Statements::Statements(const ir::Kernel& kernel, const ir::Block& body, detail::CodeWriter& out)
+Statements::Statements(const ir::Kernel& kernel, const ir::Stage& stage, detail::CodeWriter& out)
     : kernel_(kernel),
+      stage_(stage),
       out_(out),
       names_([&kernel](Value value) { return identifier_for(kernel.values[value].name); }) {
   std::unordered_map<Value, int> uses;
-  for (const Op& op : body.ops) for_each_use(op, [&](Value value) { ++uses[value]; });
-  find_inlined(kernel, body, uses, inlined_);
+  for (const Op& op : stage.body.ops) for_each_use(op, [&](Value value) { ++uses[value]; });
+  find_inlined(kernel, stage.body, uses, inlined_);
 }
 
 std::string Statements::text(Value value) {
@@ -59,11 +61,6 @@ void Statements::declare(Value value, int lanes) {
   if (lanes == 0) return out_.line("{} {};", type(value), name(value));
   out_.line("{} {}[{}] = {{}};", type(value), name(value), lanes);
   arrays_.insert(value);
-  bind(value, name(value) + "[lane]");
-}
-
-void Statements::declare_undefined(Value value, int lanes) {
-  out_.line("{} {}[{}];", type(value), name(value), lanes);
   bind(value, name(value) + "[lane]");
 }
 
@@ -112,12 +109,31 @@ void Statements::emit(const Op& op) {
       operands.insert(operands.begin() + 1, {"element(lanes, lane)", "true"});
       [[fallthrough]];
     case Opcode::write:
+      if (op.is_atomic) return update(op, operands);
       mark(op.location);
       return out_.line("write<{}>({});", type(op.operands.back()), fmt::join(operands, ", "));
+    case Opcode::require: return check(op, operands);
     default:
       return define(op, expression(op.code, kernel_.dtype(op.operands.back()),
                                    kernel_.dtype(op.result()), operands));
   }
+}
+
+void Statements::update(const Op& write, std::span<const std::string> operands) {
+  const std::string call = atomic_update(
+      kernel_, write, fmt::format("{}", fmt::join(operands.first(3), ", ")), operands.back());
+  if (!write.results.empty()) return define(write, call);
+  mark(write.location);
+  out_.line("{};", call);
+}
+
+void Statements::check(const Op& require, std::span<const std::string> operands) {
+  std::string values;
+  for (std::size_t i = 1; i < operands.size(); ++i)
+    values += fmt::format(", {}({})", type(require.operands[i]), operands[i]);
+  mark(require.location);
+  out_.line("if (!({})) report_failure(arguments.checking, {}, {}{});", operands[0],
+            stage_.number_of(require), text(stage_.checked_member), values);
 }
 
 void Statements::copy(const std::string& target, const std::string& source, int lanes) {
@@ -158,25 +174,16 @@ void Statements::emit_control(const Op& op, const Style& style) {
     return out_.close();
   }
   const Value index = first.arguments[0];
-  begin_loop(op, style);
+  const std::span carried = std::span(first.arguments).subspan(1);
+  for (std::size_t i = 0; i < carried.size(); ++i) bind(carried[i], text(op.results[i]));
+  assign(op.results, std::span(op.operands).subspan(2), style);
   mark(op.location);
-  out_.open("for ({0} {1} = {2}; {1} < {3}; ++{1})", type(index), name(index), text(op.operands[0]),
-            text(op.operands[1]));
+  out_.open("for ({0} {1} = {2}; {1} < {3}{4}; ++{1})", type(index), name(index),
+            text(op.operands[0]), text(op.operands[1]),
+            op.is_while ? " && " + text(carried[0]) : "");
   style.emit_block(first);
-  end_round(op, style);
+  assign(carried, first.yields, style);
   out_.close();
-}
-
-void Statements::begin_loop(const Op& loop, const Style& style) {
-  for (std::size_t i = 0; i < loop.results.size(); ++i) {
-    declare(loop.results[i], style.lanes_of(loop.results[i]));
-    bind(loop.blocks[0].arguments[i + 1], text(loop.results[i]));
-  }
-  assign(loop.results, std::span(loop.operands).subspan(2), style);
-}
-
-void Statements::end_round(const Op& loop, const Style& style) {
-  assign(std::span(loop.blocks[0].arguments).subspan(1), loop.blocks[0].yields, style);
 }
 
 }  // namespace kiln::codegen::cuda

@@ -10,6 +10,7 @@
 
 #include "ir/kernel.hpp"
 #include "ir/names.hpp"
+#include "ir/program.hpp"
 #include "kiln/detail/code_writer.hpp"
 
 namespace kiln::codegen::cuda {
@@ -19,8 +20,7 @@ inline constexpr std::size_t longest_inlined = 60;
 
 class Statements {
  public:
-  /// `body` is all the code that will be written.
-  Statements(const ir::Kernel& kernel, const ir::Block& body, detail::CodeWriter& out);
+  Statements(const ir::Kernel& kernel, const ir::Stage& stage, detail::CodeWriter& out);
 
   /// Each name ends in an underscore and perhaps a number, as no name of C++ or CUDA does.
   const std::string& name(ir::Value value) { return names_[value]; }
@@ -36,16 +36,12 @@ class Statements {
   void bind(ir::Value value, std::string text) { texts_[value] = std::move(text); }
   /// Declares a variable, or an array if `lanes` is not 0, which the value's definition will fill.
   void declare(ir::Value value, int lanes = 0);
-  /// An array that every path fills before it is read.
-  void declare_undefined(ir::Value value, int lanes);
   [[nodiscard]] bool is_array(ir::Value value) const { return arrays_.contains(value); }
 
   void emit(const ir::Op& op);
   void emit(const ir::Block& block);
   /// Ties the next line of code to its line of kernel text.
   void mark(ir::Location location);
-  /// For when other code has been written since the last mark.
-  void forget_file() { file_ = nullptr; }
 
   /// How a branch or a loop treats its blocks and the values that they pass on.
   struct Style {
@@ -54,17 +50,17 @@ class Statements {
     std::function<int(ir::Value)> lanes_of;
   };
   void emit_control(const ir::Op& op, const Style& style);
-  /// The parts of a loop around its `for` and its body.
-  void begin_loop(const ir::Op& loop, const Style& style);
-  void end_round(const ir::Op& loop, const Style& style);
 
  private:
   void define(const ir::Op& op, const std::string& expression);
+  void update(const ir::Op& write, std::span<const std::string> operands);
+  void check(const ir::Op& require, std::span<const std::string> operands);
   void assign(std::span<const ir::Value> targets, std::span<const ir::Value> sources,
               const Style& style);
   void copy(const std::string& target, const std::string& source, int lanes);
 
   const ir::Kernel& kernel_;
+  const ir::Stage& stage_;
   detail::CodeWriter& out_;
   ir::Names names_;
   std::unordered_map<ir::Value, std::string> texts_;

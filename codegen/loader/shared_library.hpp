@@ -61,4 +61,12 @@ class SharedLibrary {
 /// The libraries in this process whose file names start with `prefix`, in the order of loading.
 std::vector<std::filesystem::path> loaded_libraries(std::string_view prefix);
 
+/// The same among the files that ld.so would find by a bare name: in the folders that it searches,
+/// and then in its cache.
+std::vector<std::filesystem::path> installed_libraries(std::string_view prefix);
+
+/// What `folder` holds under names that start with `prefix`, the highest version first.
+std::vector<std::filesystem::path> files_in(const std::filesystem::path& folder,
+                                            std::string_view prefix);
+
 }  // namespace kiln::codegen

@@ -95,6 +95,8 @@ void kiln_options_destroy(kiln_options* options);
 kiln_status kiln_runtime_create(const kiln_options* options, kiln_runtime** runtime);
 /* `name` is "compiles", "disk_hits" or "launches". */
 kiln_status kiln_runtime_stat(const kiln_runtime* runtime, const char* name, uint64_t* count);
+/* Fails if a GPU has found that a `require` fails, as the next call would. It waits for nothing. */
+kiln_status kiln_runtime_check(const kiln_runtime* runtime);
 void kiln_runtime_destroy(kiln_runtime* runtime);
 
 /* A kernel of the library, of a file, or of a text. For the last two `name` may be NULL, unless

@@ -157,6 +157,9 @@ class KILN_EXPORT Runtime {
   [[nodiscard]] Kernel parse(std::string_view text, std::string_view name = {}) const;
 
   [[nodiscard]] Stats stats() const;
+  /// Throws the ArgumentError of a `require` that a GPU has found to fail, as the next call would.
+  /// It waits for nothing, so synchronize the stream first to cover a call that is still running.
+  void check() const;
 
  private:
   friend runtime::Access;

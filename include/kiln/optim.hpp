@@ -38,14 +38,14 @@ class Schedule {
   std::shared_ptr<const Node> node_;
 };
 
-KILN_EXPORT Schedule linear_schedule(double init_value, double end_value, int transition_steps,
-                                     int transition_begin = 0);
+KILN_EXPORT Schedule linear_schedule(double init_value, double end_value, double transition_steps,
+                                     double transition_begin = 0);
 KILN_EXPORT Schedule warmup_constant_schedule(double init_value, double peak_value,
-                                              int warmup_steps);
-KILN_EXPORT Schedule cosine_decay_schedule(double init_value, int decay_steps, double alpha = 0,
+                                              double warmup_steps);
+KILN_EXPORT Schedule cosine_decay_schedule(double init_value, double decay_steps, double alpha = 0,
                                            double exponent = 1);
 KILN_EXPORT Schedule warmup_cosine_decay_schedule(double init_value, double peak_value,
-                                                  int warmup_steps, int decay_steps,
+                                                  double warmup_steps, double decay_steps,
                                                   double end_value = 0, double exponent = 1);
 
 /// Turns gradients into updates. It holds no state, and copies are cheap.
@@ -94,7 +94,8 @@ struct ScheduleFreeOptions {
 
 struct MultiStepsOptions {
   bool use_grad_mean = true;
-  DType accumulator_dtype = DType::f32;
+  /// By default f32, or f64 for an f64 parameter.
+  std::optional<DType> accumulator_dtype;
 };
 
 KILN_EXPORT Rule sgd(const Schedule& learning_rate, const SgdOptions& options = {});
@@ -115,9 +116,10 @@ KILN_EXPORT Rule custom(std::string_view text,
                         const std::vector<std::pair<std::string, Schedule>>& hyperparameters = {});
 
 struct OptimizerOptions {
-  /// For the state whose rule names no dtype. By default it has its parameter's.
+  /// For the state whose rule names no dtype. By default it has its parameter's, or f32 for f16.
   std::optional<DType> state_dtype;
-  /// Whether 16-bit stores round up or down without bias, by noise that `seed` decides.
+  /// Whether 16-bit weights round up or down without bias, as 16-bit state always does. `seed` then
+  /// decides the noise of both.
   bool stochastic_rounding = false;
   std::uint64_t seed = 0;
 };

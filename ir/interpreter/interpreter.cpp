@@ -45,12 +45,13 @@ void run(const Kernel& kernel, const Block& block, std::vector<Machine>& machine
 
 }  // namespace
 
-void interpret(const Kernel& kernel, std::span<const BoundMember> members, const PrintSink& print) {
+void interpret(const Kernel& kernel, std::span<const BoundMember> members, const PrintSink& print,
+               Poll poll) {
   const Dependences dependences(kernel);
   std::vector<Machine> machines;
   machines.reserve(members.size());
   for (const BoundMember& member : members) {
-    machines.emplace_back(kernel, dependences, member, &member == &members.back(), print);
+    machines.emplace_back(kernel, dependences, member, &member == &members.back(), print, poll);
   }
   if (!machines.empty()) run(kernel, kernel.body, machines);
 }

@@ -36,9 +36,12 @@ struct BoundMember {
 };
 
 using PrintSink = std::function<void(std::string_view)>;
+/// Called before each operation. It may throw, to end a long run.
+using Poll = void (*)();
 
 /// A kernel with a grid must have been through ir::with_shapes.
 /// Throws ArgumentError for a failed `require`, and Error, at its source line, for any other fault.
-void interpret(const Kernel& kernel, std::span<const BoundMember> members, const PrintSink& print);
+void interpret(const Kernel& kernel, std::span<const BoundMember> members, const PrintSink& print,
+               Poll poll = nullptr);
 
 }  // namespace kiln::ir

@@ -20,12 +20,13 @@ bool any(const std::vector<bool>& mask) {
 }  // namespace
 
 Machine::Machine(const Kernel& kernel, const Dependences& dependences, const BoundMember& member,
-                 bool is_last, const PrintSink& print)
+                 bool is_last, const PrintSink& print, Poll poll)
     : kernel_(kernel),
       dependences_(dependences),
       member_(member),
       is_last_(is_last),
       print_(print),
+      poll_(poll),
       memory_(kernel, member),
       values_(kernel.values.size(), Lanes{{0}}) {
   for (std::size_t i = 0; i < member.arguments.size(); ++i) {
@@ -47,14 +48,26 @@ std::size_t Machine::width_of(std::span<const Value> values) const {
 }
 
 void Machine::execute(const Op& op) {
+  if (poll_ != nullptr) poll_();
   if (is_in_grid() && execute_on_tiles(op)) return;
   const auto give = [&](std::uint64_t bits) { values_[op.result()].bits = {bits}; };
   switch (op.code) {
     case Opcode::constant: return give(op.literal.bits);
     case Opcode::same_type: return give(dtype(op.types[0]) == dtype(op.types[1]) ? 1 : 0);
     case Opcode::present: return give(member_.arguments[op.parameter].is_present ? 1 : 0);
+    case Opcode::is_expanded: {
+      const BoundArgument& view = member_.arguments[op.parameter];
+      const bool moves =
+          view.is_present && view.shape[op.literal.bits] != 1 && view.strides[op.literal.bits] != 0;
+      return give(moves ? 0 : 1);
+    }
     case Opcode::load:
     case Opcode::store: return access(op);
+    case Opcode::read:
+    case Opcode::write:
+    case Opcode::stream_read:
+    case Opcode::stream_write: return access_address(op);
+    case Opcode::barrier: return;
     case Opcode::require:
     case Opcode::assertion:
     case Opcode::print: return report(op);
@@ -103,26 +116,40 @@ std::uint64_t Machine::reduce(Opcode combiner, Value value, std::size_t first,
 
 void Machine::access(const Op& op) {
   const bool is_store = op.code == Opcode::store;
-  if (is_store && !kernel_.parameters[op.parameter].per_member && !is_last_) return;
+  if (is_store && !op.is_atomic && !kernel_.parameters[op.parameter].per_member && !is_last_)
+    return;
   const std::span<const Value> operands = indices_of(op);
   const bool is_per_element = (dependences_.of_all(operands) | control_).on(Dependence::element);
   // Folding a constant can leave a store uniform in a stage that has no blocks.
   const std::int64_t sharers =
       is_per_element || stage_ == nullptr ? 1 : std::max<std::int64_t>(stage_->block_size, 1);
-  std::vector<std::uint64_t> loaded(is_store ? 0 : active_.size());
+  std::vector<std::uint64_t> loaded(op.results.empty() ? 0 : active_.size());
   std::vector<WideInt> indices(operands.size());
   for (std::size_t lane = 0; lane < active_.size(); ++lane) {
     if (!active_[lane]) continue;
     for (std::size_t i = 0; i < indices.size(); ++i)
       indices[i] = scalar(operands[i], lane).to_integer();
-    if (is_store) {
-      const std::int64_t element = first_element_ + static_cast<std::int64_t>(lane);
-      memory_.store(op, indices, values_[op.operands.back()][lane], element - element % sharers);
-    } else {
-      loaded[lane] = memory_.load(op, indices);
-    }
+    if (!loaded.empty()) loaded[lane] = memory_.load(op, indices);
+    if (!is_store) continue;
+    const std::int64_t element = first_element_ + static_cast<std::int64_t>(lane);
+    memory_.store(op, indices, values_[op.operands.back()][lane], element - element % sharers);
   }
-  if (!is_store) values_[op.result()].bits = std::move(loaded);
+  if (!op.results.empty()) values_[op.result()].bits = std::move(loaded);
+}
+
+void Machine::access_address(const Op& op) {
+  const bool is_write = info(op.code).nature == Nature::effect;
+  const DType element = dtype(is_write ? op.operands.back() : op.result());
+  std::vector<std::uint64_t> loaded(op.results.empty() ? 0 : active_.size());
+  for (std::size_t lane = 0; lane < active_.size(); ++lane) {
+    if (!active_[lane] || (!is_stream(op) && values_[op.operands[2]][lane] == 0)) continue;
+    const std::uint64_t offset =
+        is_stream(op) ? first_element_ + lane : values_[op.operands[1]][lane];
+    const std::uint64_t address = values_[op.operands[0]][lane] + offset * size_of(element);
+    if (!loaded.empty()) loaded[lane] = addresses_.load(op, address, element);
+    if (is_write) addresses_.store(op, address, scalar(op.operands.back(), lane));
+  }
+  if (!op.results.empty()) values_[op.result()].bits = std::move(loaded);
 }
 
 void Machine::report(const Op& op) {
@@ -194,9 +221,12 @@ void Machine::loop(const Op& op) {
     values_[carried[i]] = values_[op.operands[i + 2]];
   for (Mask mask = active_;;) {
     for (std::size_t lane = 0; lane < mask.size(); ++lane) {
-      mask[lane] = mask[lane] && less(values_[index][lane], values_[op.operands[1]][lane], 0) != 0;
+      mask[lane] = mask[lane] &&
+                   less(values_[index][lane], values_[op.operands[1]][lane], 0) != 0 &&
+                   (!op.is_while || values_[carried[0]][lane] != 0);
     }
     if (!any(mask)) break;
+    if (poll_ != nullptr && body.ops.empty()) poll_();
     execute(body, mask, carried);
     for (std::uint64_t& bits : values_[index].bits) bits = add(bits, 1, 0);
   }

@@ -3,9 +3,12 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <set>
 #include <vector>
 
 #include "ir/dependence.hpp"
+#include "ir/interpreter/address_space.hpp"
 #include "ir/interpreter/interpreter.hpp"
 #include "ir/interpreter/memory.hpp"
 
@@ -22,7 +25,7 @@ struct Lanes {
 class Machine {
  public:
   Machine(const Kernel& kernel, const Dependences& dependences, const BoundMember& member,
-          bool is_last, const PrintSink& print);
+          bool is_last, const PrintSink& print, Poll poll);
 
   /// `op` neither is a stage nor holds one.
   void execute(const Op& op);
@@ -33,6 +36,8 @@ class Machine {
   void execute_grid(const Op& grid);
 
   Lanes& operator[](Value value) { return values_[value]; }
+  /// What the reads and writes of lowered IR go to. Its user binds the tensors.
+  AddressSpace& addresses() { return addresses_; }
 
  private:
   using Mask = std::vector<bool>;
@@ -46,6 +51,7 @@ class Machine {
   void execute(const Block& block, Mask mask, std::span<const Value> targets);
   void compute(const Op& op);
   void access(const Op& op);
+  void access_address(const Op& op);
   void report(const Op& op);
   void branch(const Op& op);
   void loop(const Op& op);
@@ -61,6 +67,10 @@ class Machine {
   /// Returns false for an operation that is not on tiles.
   bool execute_on_tiles(const Op& op);
   [[nodiscard]] std::uint64_t element_of(const Op& op, int row, int column) const;
+  /// The lane of a tile of `shape` that the indices of a gather or a scatter name, if it has one.
+  [[nodiscard]] std::optional<std::size_t> lane_named(const Op& op, Shape shape, int row,
+                                                      int column) const;
+  void scatter_add(const Op& op);
   void multiply(const Op& dot);
   void access_tile(const Op& op);
 
@@ -69,10 +79,14 @@ class Machine {
   const BoundMember& member_;
   bool is_last_;
   const PrintSink& print_;
+  Poll poll_;
   Memory memory_;
+  AddressSpace addresses_;
   std::vector<Lanes> values_;
   Mask active_{true};
   const Op* stage_ = nullptr;
+  /// The loads of the current grid that could race with its stores.
+  std::set<const Op*> watched_loads_;
   std::int64_t first_element_ = 0;
   /// What decides which lanes are active.
   Dependence control_;

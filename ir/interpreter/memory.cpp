@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "ir/evaluate.hpp"
 #include "kiln/error.hpp"
 
 namespace kiln::ir::interpreter {
@@ -86,14 +87,38 @@ void Memory::store(const Op& op, std::span<const WideInt> indices, std::uint64_t
       trap(op, fmt::format("{}[{}] is written by both {} and {} of this stage", parameter.name,
                            fmt::join(indices, ", "), first, writer));
     }
+    const auto read = tensor.readers.find(offset);
+    if (read != tensor.readers.end() && read->second != writer)
+      report_race(op, indices, writer, read->second);
   }
+  if (op.is_atomic)
+    bits = evaluator(op.combiner, tensor.dtype, tensor.dtype)(load(op, indices), bits, 0);
   if (!tensor.is_written.empty()) tensor.is_written[offset] = true;
   const auto size = static_cast<std::int64_t>(size_of(tensor.dtype));
   Scalar{tensor.dtype, bits}.store(tensor.view.data + offset * size);
 }
 
+void Memory::note_read(const Op& op, std::span<const WideInt> indices, std::int64_t reader) {
+  Storage& tensor = tensors_[op.parameter];
+  const std::int64_t offset = offset_of(op, indices);
+  tensor.readers.try_emplace(offset, reader);
+  const auto written = tensor.writers.find(offset);
+  if (written != tensor.writers.end() && written->second != reader)
+    report_race(op, indices, written->second, reader);
+}
+
+void Memory::report_race(const Op& op, std::span<const WideInt> indices, std::int64_t writer,
+                         std::int64_t reader) const {
+  trap(op, fmt::format("{}[{}] is written by program {} and read by program {}",
+                       kernel_->parameters[op.parameter].name, fmt::join(indices, ", "), writer,
+                       reader));
+}
+
 void Memory::synchronize() {
-  for (Storage& tensor : tensors_) tensor.writers.clear();
+  for (Storage& tensor : tensors_) {
+    tensor.writers.clear();
+    tensor.readers.clear();
+  }
 }
 
 }  // namespace kiln::ir::interpreter

@@ -20,9 +20,12 @@ class Memory {
   [[nodiscard]] bool locate(const Op& op, std::span<WideInt> indices) const;
   std::uint64_t load(const Op& op, std::span<const WideInt> indices);
   /// `writer` tells the workers of a stage apart, so that two of them writing one place is caught.
+  /// An atomic store joins the value to what is there.
   void store(const Op& op, std::span<const WideInt> indices, std::uint64_t bits,
              std::int64_t writer);
-  /// Forgets who wrote what.
+  /// Catches a race between this read by program `reader` and a write by another, in either order.
+  void note_read(const Op& op, std::span<const WideInt> indices, std::int64_t reader);
+  /// Forgets who read and wrote what.
   void synchronize();
 
  private:
@@ -31,10 +34,15 @@ class Memory {
     DType dtype = DType::boolean;
     std::vector<std::byte> scratch;
     std::vector<bool> is_written;
-    std::unordered_map<std::int64_t, std::int64_t> writers;
+    /// The first to write each element, and the first to read it. Programs run one after another,
+    /// so if any but the current one has read an element, the first has.
+    std::unordered_map<std::int64_t, std::int64_t> writers, readers;
   };
 
   [[nodiscard]] std::int64_t offset_of(const Op& op, std::span<const WideInt> indices) const;
+
+  [[noreturn]] void report_race(const Op& op, std::span<const WideInt> indices, std::int64_t writer,
+                                std::int64_t reader) const;
 
   const Kernel* kernel_;
   std::vector<Storage> tensors_;

@@ -1,10 +1,36 @@
 #include <algorithm>
 #include <bit>
+#include <map>
+#include <set>
+#include <utility>
 
 #include "ir/evaluate.hpp"
 #include "ir/interpreter/machine.hpp"
 
 namespace kiln::ir::interpreter {
+namespace {
+
+/// Leaves out the read of an update, which a store to the same indices follows. That store may drop
+/// what another program owns; where it does not, it is caught itself.
+std::set<const Op*> loads_to_watch(const Block& body) {
+  std::set<int> written;
+  std::map<std::pair<int, std::vector<Value>>, std::vector<const Op*>> loads;
+  walk(body, [&](const Op& op) {
+    if (op.code != Opcode::load && op.code != Opcode::store) return;
+    const std::span<const Value> indices = indices_of(op);
+    std::vector<const Op*>& here = loads[{op.parameter, {indices.begin(), indices.end()}}];
+    if (op.code == Opcode::load) return here.push_back(&op);
+    written.insert(op.parameter);
+    here.clear();
+  });
+  std::set<const Op*> watched;
+  for (const auto& [element, ops] : loads) {
+    if (written.contains(element.first)) watched.insert(ops.begin(), ops.end());
+  }
+  return watched;
+}
+
+}  // namespace
 
 void Machine::execute_grid(const Op& grid) {
   const Block& body = grid.blocks[0];
@@ -18,6 +44,7 @@ void Machine::execute_grid(const Op& grid) {
   if (programs > most_programs) trap(grid, too_many_programs);
   memory_.synchronize();
   stage_ = &grid;
+  watched_loads_ = loads_to_watch(body);
   for (first_element_ = 0; first_element_ < programs; ++first_element_) {
     std::int64_t rest = first_element_;
     for (std::size_t axis = extents.size(); axis-- > 0; rest /= extents[axis]) {
@@ -40,6 +67,8 @@ bool Machine::execute_on_tiles(const Op& op) {
     access_tile(op);
   } else if (op.code == Opcode::dot) {
     multiply(op);
+  } else if (op.code == Opcode::scatter_add) {
+    scatter_add(op);
   } else if (info(op.code).nature == Nature::tile ||
              (is_arithmetic(op.code) && kernel_.shape(op.result()).is_tile())) {
     const Shape shape = kernel_.shape(op.result());
@@ -54,10 +83,14 @@ bool Machine::execute_on_tiles(const Op& op) {
 }
 
 std::uint64_t Machine::element_of(const Op& op, int row, int column) const {
-  if (op.code == Opcode::row_index || op.code == Opcode::column_index) return row + column;
+  if (is_tile_index(op.code)) return row + column;
   const Value a = op.operands.front();
   if (op.code == Opcode::broadcast) return at(a, row, column).bits;
   if (op.code == Opcode::transpose) return at(a, column, row).bits;
+  if (op.code == Opcode::gather) {
+    const std::optional<std::size_t> lane = lane_named(op, kernel_.shape(a), row, column);
+    return lane ? values_[a][*lane] : 0;
+  }
   if (is_arithmetic(op.code)) {
     const Value c = op.operands.back();
     return evaluator(op.code, dtype(c), dtype(op.result()))(
@@ -71,6 +104,28 @@ std::uint64_t Machine::element_of(const Op& op, int row, int column) const {
     total = combine(total, (along_row ? at(a, row, i) : at(a, i, column)).bits, 0);
   }
   return total;
+}
+
+std::optional<std::size_t> Machine::lane_named(const Op& op, Shape shape, int row,
+                                               int column) const {
+  const WideInt down = at(op.operands[1], row, column).to_integer();
+  const WideInt across = at(op.operands[2], row, column).to_integer();
+  if (down < 0 || down >= shape.rows || across < 0 || across >= shape.columns) return std::nullopt;
+  return static_cast<std::size_t>(down * shape.columns + across);
+}
+
+void Machine::scatter_add(const Op& op) {
+  const Evaluator add = evaluator(Opcode::add, dtype(op.result()), dtype(op.result()));
+  const Shape shape = kernel_.shape(op.result());
+  const auto [rows, columns] = kernel_.shape_of_all(op.operands);
+  std::vector<std::uint64_t> sums(shape.size());
+  for (int row = 0; row < rows; ++row) {
+    for (int column = 0; column < columns; ++column) {
+      if (const std::optional<std::size_t> lane = lane_named(op, shape, row, column))
+        sums[*lane] = add(sums[*lane], at(op.operands[0], row, column).bits, 0);
+    }
+  }
+  values_[op.result()].bits = std::move(sums);
 }
 
 // In f64, so that it is nearer to the truth than any target is.
@@ -100,6 +155,7 @@ void Machine::access_tile(const Op& op) {
   const Shape shape = kernel_.shape_of_all(op.operands);
   std::vector<std::uint64_t> loaded(shape.size());
   std::vector<WideInt> indices(operands.size());
+  const bool is_watched = watched_loads_.contains(&op);
   for (int place = 0; place < shape.size(); ++place) {
     const auto here = [&](Value value) {
       return at(value, place / shape.columns, place % shape.columns);
@@ -108,17 +164,12 @@ void Machine::access_tile(const Op& op) {
     for (std::size_t i = 0; i < indices.size(); ++i) indices[i] = here(operands[i]).to_integer();
     // A tile may hang over the tensor's edge. A scalar index that does is a mistake.
     if (shape.is_tile() && !memory_.locate(op, indices)) continue;
-    if (op.code == Opcode::load) {
-      loaded[place] = memory_.load(op, indices);
-      continue;
-    }
-    const Scalar value = here(op.operands.back());
-    const Evaluator add = evaluator(Opcode::add, value.dtype, value.dtype);
-    memory_.store(op, indices,
-                  op.is_atomic ? add(memory_.load(op, indices), value.bits, 0) : value.bits,
-                  first_element_);
+    if (is_watched) memory_.note_read(op, indices, first_element_);
+    if (!op.results.empty()) loaded[place] = memory_.load(op, indices);
+    if (op.code == Opcode::store)
+      memory_.store(op, indices, here(op.operands.back()).bits, first_element_);
   }
-  if (op.code == Opcode::load) values_[op.result()].bits = std::move(loaded);
+  if (!op.results.empty()) values_[op.result()].bits = std::move(loaded);
 }
 
 }  // namespace kiln::ir::interpreter

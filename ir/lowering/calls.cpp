@@ -9,14 +9,7 @@
 namespace kiln::ir::lowering {
 namespace {
 
-using syntax::Definition;
 using syntax::Expression;
-
-void require_arguments(const Expression& call, std::size_t count) {
-  if (call.operands.size() == count) return;
-  fail(call.location, fmt::format("'{}' takes {} argument{}, but got {}", call.name, count,
-                                  count == 1 ? "" : "s", call.operands.size()));
-}
 
 [[noreturn]] void unknown_function(const Expression& call, const Scope& scope) {
   std::vector<std::string> names = scope.module().visible_names();
@@ -27,53 +20,114 @@ void require_arguments(const Expression& call, std::size_t count) {
        fmt::format("unknown function '{}'{}", call.name, detail::suggestion(call.name, names)));
 }
 
-std::string heading_of(const Definition& function) {
-  std::vector<std::string> variables;
-  std::vector<std::string_view> types;
-  for (const auto& [name, allowed] : function.type_parameters) {
-    variables.push_back(fmt::format("{}: {}", name.text, allowed.spelling()));
-  }
-  for (const syntax::Parameter& parameter : function.parameters)
-    types.push_back(parameter.type.text);
-  return fmt::format("{}{}({})", function.name.text,
-                     variables.empty() ? "" : fmt::format("<{}>", fmt::join(variables, ", ")),
-                     fmt::join(types, ", "));
+void require_count(std::string_view name, std::size_t count, std::size_t given, Location where) {
+  if (given == count) return;
+  fail(where, fmt::format("'{}' takes {} argument{}, but got {}", name, count,
+                          count == 1 ? "" : "s", given));
 }
 
-bool takes_tensor(const syntax::Parameter& parameter) { return parameter.type.text == "tensor"; }
+[[noreturn]] void refuse_label(std::string_view function, Location where) {
+  fail(where, fmt::format("'{}' is built in, and takes no named arguments", function));
+}
 
 }  // namespace
 
-// The file's own functions come before the built-in ones, so a new built-in breaks no kernel.
-Lowering::Operands Lowering::lower_call(const Expression& call) {
-  if (const auto type = scope_.find_type(call.name)) {
-    require_arguments(call, 1);
-    return {lower_cast(*type, lower(call.operands[0]), call.location)};
+void Lowering::require_arguments(const Expression& call, std::size_t count) {
+  require_count(call.name, count, call.operands.size(), call.location);
+  for (const Expression& argument : call.operands) {
+    if (!argument.label.empty()) refuse_label(call.name, argument.location);
   }
-  const syntax::Module::Symbol* symbol = scope_.module().find({call.name, call.location});
-  const bool is_defined = symbol != nullptr && !symbol->functions.empty();
-  if (!is_defined && call.name == "bitcast") return {lower_bitcast(call)};
-  if (!is_defined && call.name == "present") return {lower_present(call)};
-  if (!is_defined && call.name == "atomic_add") {
-    require_arguments(call, 2);
-    lower_atomic_add(call);
-    return {};
-  }
-  const OpcodeInfo* builtin = find_opcode(Notation::call, call.name);
-  if (!is_defined && builtin == nullptr) unknown_function(call, scope_);
+}
 
+// The file's own functions come before the built-in ones, so a new built-in breaks no kernel.
+std::optional<Function> Lowering::function_named(const syntax::Name& name) const {
+  if (const auto type = scope_.find_type(name.text)) return Function{name.text, *type};
+  const syntax::Module::Symbol* symbol = scope_.module().find(name);
+  if (symbol != nullptr && !symbol->functions.empty()) {
+    return Function{name.text, Overloads{symbol->functions, symbol->owner}};
+  }
+  const OpcodeInfo* builtin = find_opcode(Notation::call, name.text);
+  return builtin == nullptr ? std::nullopt : std::optional(Function{name.text, builtin});
+}
+
+Operand Lowering::capture(const Expression& expression) {
+  size_ += scope_.size();
+  Overloads one{{expression.function.get()}, &scope_.module(), std::make_shared<Scope>(scope_)};
+  return {std::make_shared<const Function>(Function{"fn", std::move(one)}), expression.location};
+}
+
+Lowering::Operands Lowering::lower_call(const Expression& call) {
+  // A local name that holds no function hides none, so `let max = max(a, b)` can be followed by
+  // more.
+  const Binding* local = call.subject ? nullptr : scope_.visible(call.name);
+  const bool is_value =
+      call.subject ||
+      (local != nullptr && (local->operand.is_absent() || local->operand.function() != nullptr));
+  std::optional<Function> named;
+  if (!is_value) named = function_named({call.name, call.location});
+  Operand callee;
+  if (!named) {
+    if (!is_value) {
+      if (std::optional<Operands> results = lower_special_call(call)) return std::move(*results);
+      if (local == nullptr && scope_.module().find({call.name, call.location}) == nullptr)
+        unknown_function(call, scope_);
+    }
+    callee = subject_of(call);
+  }
+  Call site{.name = call.name, .location = call.location};
+  site.arguments.reserve(call.operands.size());
+  for (const Expression& argument : call.operands)
+    site.arguments.push_back({argument.label, lower(argument)});
+  return named ? call_function(*named, site) : call_value(callee, site);
+}
+
+/// The built-in functions that take more than values.
+std::optional<Lowering::Operands> Lowering::lower_special_call(const Expression& call) {
+  if (call.name == "bitcast") return Operands{lower_bitcast(call)};
+  if (call.name == "row_bounds") return lower_row_bounds(call);
+  if (call.name == "gathers") return Operands{lower_gathers(call)};
+  if (call.name == "varies") return Operands{lower_varies(call)};
+  if (call.name == "present") return Operands{lower_present(call)};
+  if (call.name == "is_expanded") return Operands{lower_is_expanded(call)};
+  if (call.name == "detach") return Operands{lower_detach(call)};
+  if (call.name == "derivative") return Operands{lower_derivative_call(call)};
+  if (call.name == "backpropagate" || call.name == "wants_gradient")
+    return lower_backpropagation(call);
+  if (call.name.starts_with("atomic_")) return lower_atomic(call);
+  return std::nullopt;
+}
+
+Lowering::Operands Lowering::call_value(const Operand& callee, const Call& call) {
+  const Function* function = callee.function();
+  if (function == nullptr) refuse(callee, "a function");
+  // A function may be entered again through a value, as in chain(chain(a, b), c). The limit on
+  // nesting ends what never would.
+  std::vector<const void*> outer = std::exchange(active_, {});
+  Operands results = call_function(*function, call);
+  active_ = std::move(outer);
+  return results;
+}
+
+Lowering::Operands Lowering::call_function(const Function& function, const Call& call) {
+  if (const auto* overloads = std::get_if<Overloads>(&function.body))
+    return call_overload(*overloads, call);
   Operands arguments;
-  for (const Expression& argument : call.operands) arguments.push_back(lower(argument));
-  if (is_defined) return call_function(*symbol, arguments, call);
-  if (builtin->code == Opcode::dot && arguments.size() == 2) {
+  for (const Field& argument : call.arguments) {
+    if (!argument.name.empty()) refuse_label(function.name, argument.operand.location);
+    arguments.push_back(argument.operand);
+  }
+  if (const auto* type = std::get_if<Type>(&function.body)) {
+    require_count(function.name, 1, arguments.size(), call.location);
+    return {lower_cast(*type, arguments[0], call.location)};
+  }
+  const OpcodeInfo& builtin = *std::get<const OpcodeInfo*>(function.body);
+  if (builtin.code == Opcode::dot && arguments.size() == 2)
     arguments.push_back({syntax::Literal(0.0), call.location});
-  } else {
-    require_arguments(call, builtin->arity);
+  require_count(function.name, builtin.arity, arguments.size(), call.location);
+  if (builtin.nature == Nature::tile || builtin.nature == Nature::target) {
+    return {apply_to_tiles(builtin, arguments, call.location)};
   }
-  if (builtin->nature == Nature::tile || builtin->nature == Nature::target) {
-    return {apply_to_tiles(*builtin, arguments, call.location)};
-  }
-  return {apply(*builtin, arguments, call.location)};
+  return {apply(builtin, std::move(arguments), call.location)};
 }
 
 Operand Lowering::lower_cast(Type to, const Operand& operand, Location where) {
@@ -103,125 +157,71 @@ Operand Lowering::lower_bitcast(const Expression& call) {
 Operand Lowering::lower_present(const Expression& call) {
   require_arguments(call, 1);
   const Expression& subject = call.operands[0];
-  int parameter = -1;
-  if (subject.kind == Expression::Kind::name) {
-    const Operand operand = lower_name(subject);
-    if (const auto* tensor = std::get_if<TensorName>(&operand.what)) parameter = tensor->parameter;
-    for (std::size_t i = 0; operand.value() != nullptr && i < kernel_.parameters.size(); ++i) {
-      if (kernel_.parameters[i].value == *operand.value()) parameter = static_cast<int>(i);
-    }
+  const Location where = call.location;
+  std::optional<Operand> operand;
+  if (subject.kind == Expression::Kind::name) operand = lower_name(subject);
+  if (subject.kind == Expression::Kind::field) {
+    const Operand record = lower(*subject.subject);
+    if (record.record() == nullptr) refuse(record, "a record");
+    if (record.field(subject.name) == nullptr) return known(false, where);
+    operand = *record.field(subject.name);
   }
-  if (parameter < 0 || kernel_.parameters[parameter].kind == Parameter::Kind::scratch) {
-    fail(subject.location, "'present' takes the name of one of the kernel's parameters");
+  if (operand && is_left_out(*operand)) return known(false, where);
+  for (std::size_t i = 0; operand && i < kernel_.parameters.size(); ++i) {
+    const Parameter& parameter = kernel_.parameters[i];
+    const bool is_it = operand->tensor() != nullptr
+                           ? std::cmp_equal(operand->tensor()->parameter, i)
+                           : operand->value() != nullptr && *operand->value() == parameter.value;
+    if (!is_it || parameter.kind == Parameter::Kind::scratch) continue;
+    Op& op = at(where).add(Opcode::present, DType::boolean);
+    op.parameter = static_cast<int>(i);
+    return {op.result(), where};
   }
-  Op& op = at(call.location).add(Opcode::present, DType::boolean);
-  op.parameter = parameter;
+  if (operand && (calls_ > 0 || subject.subject)) return known(true, where);
+  fail(subject.location, "'present' takes the name of one of the kernel's parameters");
+}
+
+Operand Lowering::lower_is_expanded(const Expression& call) {
+  require_arguments(call, 2);
+  const int index = tensor_of(lower(call.operands[0]), call.operands[0]);
+  const Operand given = lower(call.operands[1]);
+  const auto* axis = std::get_if<WideInt>(given.literal());
+  const Parameter& tensor = kernel_.parameters[index];
+  if (axis == nullptr || *axis < 0 || *axis >= std::ssize(tensor.axes) || tensor.is_erased)
+    fail(call.location,
+         "'is_expanded' takes a parameter, and the literal number of a declared axis");
+  Op& op = at(call.location).add(Opcode::is_expanded, DType::boolean);
+  op.parameter = index;
+  op.literal = Scalar::from_integer(DType::i32, *axis);
   return {op.result(), call.location};
 }
 
-/// The callee's scope, with its type variables bound, if the arguments fit this overload.
-std::optional<Scope> Lowering::match(const Definition& function, const syntax::Module& module,
-                                     const Operands& arguments, bool default_literals) const {
-  if (function.parameters.size() != arguments.size()) return std::nullopt;
-  for (std::size_t i = 0; i < arguments.size(); ++i) {
-    const bool is_tensor = std::holds_alternative<TensorName>(arguments[i].what);
-    if (is_tensor != takes_tensor(function.parameters[i])) return std::nullopt;
-  }
-  Scope callee(module);
-  for (const auto& [name, allowed] : function.type_parameters) {
-    Operands bound;
-    for (std::size_t i = 0; i < arguments.size(); ++i) {
-      if (function.parameters[i].type.text == name.text) bound.push_back(arguments[i]);
-    }
-    if (bound.empty()) fail(name.location, fmt::format("no parameter has type {}", name.text));
-    Type type = common_type(bound, function.name.text);
-    const auto is_literal = [](const Operand& operand) { return operand.literal() != nullptr; };
-    if (!allowed.contains(DType::i64) && allowed.contains(DType::f64) &&
-        std::all_of(bound.begin(), bound.end(), is_literal)) {
-      type = DType::f64;
-    }
-    if (!allowed.contains(kernel_.possible_dtypes(type))) return std::nullopt;
-    callee.define_type(name, type);
-  }
-  for (std::size_t i = 0; i < arguments.size(); ++i) {
-    if (takes_tensor(function.parameters[i])) continue;
-    const Type wanted = callee.type(function.parameters[i].type);
-    const Type given = type_of(arguments[i]);
-    if (given == wanted) continue;
-    if (arguments[i].literal() == nullptr) return std::nullopt;
-    DTypeSet reachable = given == DType::f64 ? floats : numbers;
-    if (default_literals) reachable = {DType::f64};
-    if (!reachable.contains(kernel_.possible_dtypes(wanted))) return std::nullopt;
-  }
-  return callee;
+bool Lowering::is_left_out(const Operand& operand) const {
+  return operand.is_absent() ||
+         (operand.value() != nullptr && left_out_.contains(*operand.value()));
 }
 
-Lowering::Operands Lowering::call_function(const syntax::Module::Symbol& symbol,
-                                           const Operands& arguments, const Expression& call) {
-  // Literals prefer the overload that loses none of their digits.
-  for (const bool default_literals : {true, false}) {
-    for (const Definition* function : symbol.functions) {
-      // Trying an overload is work too, and a file may hold thousands.
-      ++size_;
-      std::optional<Scope> callee = match(*function, *symbol.owner, arguments, default_literals);
-      if (!callee) continue;
-      if (std::find(active_.begin(), active_.end(), function) != active_.end()) {
-        fail(call.location, fmt::format("'{}' calls itself; write a loop instead", call.name));
-      }
-      Operands results = inline_body(*function, std::move(*callee), arguments);
-      for (Operand& result : results) result.location = call.location;
-      return results;
-    }
-  }
-  std::vector<std::string_view> given;
-  std::vector<std::string> offered;
-  for (const Operand& argument : arguments) {
-    const bool is_tensor = std::holds_alternative<TensorName>(argument.what);
-    given.push_back(is_tensor ? "tensor" : kernel_.name_of(type_of(argument)));
-  }
-  for (const Definition* function : symbol.functions) offered.push_back(heading_of(*function));
-  fail(call.location, fmt::format("'{}' does not take ({})", call.name, fmt::join(given, ", ")),
-       fmt::format("there is {}", fmt::join(offered, " and ")));
+Operand Lowering::known(bool holds, Location where) {
+  const Value value = at(where).boolean(holds);
+  known_[value] = holds;
+  return {value, where};
 }
 
-Lowering::Operands Lowering::inline_body(const Definition& function, Scope callee,
-                                         const Operands& arguments) {
-  active_.push_back(&function);
-  Scope caller = std::exchange(scope_, std::move(callee));
-  for (std::size_t i = 0; i < arguments.size(); ++i) {
-    const syntax::Parameter& parameter = function.parameters[i];
-    if (parameter.axes || parameter.default_value || parameter.is_constant || parameter.is_each ||
-        parameter.is_written || parameter.is_optional) {
-      fail(parameter.name.location, "a function's parameter has a name and a type, and no more",
-           "the type of any tensor is 'tensor'");
-    }
-    Operand argument = arguments[i];
-    if (!takes_tensor(parameter)) {
-      argument.what = value_of(argument, scope_.type(parameter.type), "the argument");
-    }
-    define(parameter.name, argument);
+void Lowering::follow_known(Opcode code, std::span<const Value> operands, Value result) {
+  if (code != Opcode::logical_not && code != Opcode::logical_and && code != Opcode::logical_or)
+    return;
+  const auto count = [&](bool holds) {
+    return std::ranges::count_if(operands, [&](Value operand) {
+      const auto found = known_.find(operand);
+      return found != known_.end() && found->second == holds;
+    });
+  };
+  const bool decides = code == Opcode::logical_or;
+  if (count(decides) > 0) {
+    known_[result] = code != Opcode::logical_and;
+  } else if (count(!decides) == std::ssize(operands)) {
+    known_[result] = code == Opcode::logical_and;
   }
-  lower(function.body);
-  Operands results;
-  if (!function.result_types.empty()) {
-    results = lower_values(function.results, function.result_types.size());
-  }
-  for (std::size_t i = 0; i < results.size(); ++i) {
-    results[i].what = value_of(results[i], scope_.type(function.result_types[i]), "the result");
-  }
-  scope_ = std::move(caller);
-  active_.pop_back();
-  return results;
-}
-
-void Lowering::check_function(const Definition& definition) {
-  declare_type_variables(definition);
-  Operands arguments;
-  for (const syntax::Parameter& parameter : definition.parameters) {
-    if (takes_tensor(parameter)) return;
-    arguments.push_back({kernel_.new_value(scope_.type(parameter.type)), parameter.name.location});
-  }
-  inline_body(definition, scope_, arguments);
 }
 
 }  // namespace kiln::ir::lowering

@@ -15,20 +15,24 @@ using syntax::Statement;
 void Lowering::lower_into(Block& block, const syntax::Statements& body,
                           std::span<const syntax::Name> indices) {
   Block* outer = std::exchange(block_, &block);
+  outer_blocks_.push_back(outer);
   const std::size_t names = scope_.size();
   for (std::size_t i = 0; i < indices.size(); ++i) {
     define(indices[i], {block.arguments[i], indices[i].location});
   }
   lower(body);
   scope_.truncate(names);
+  outer_blocks_.pop_back();
   block_ = outer;
 }
 
 void Lowering::lower(const syntax::If& form, const Statement& statement) {
   Op op{.code = Opcode::branch, .blocks = std::vector<Block>(2), .location = statement.location};
   op.operands = {value_of(lower(form.condition), DType::boolean, "the condition")};
+  // The other arm may use an argument that the call has left out.
+  if (const auto known = known_.find(op.operands[0]); known != known_.end())
+    return lower_into(*block_, known->second ? form.then : form.otherwise);
   const std::vector<std::size_t> assigned = scope_.assigned_in(statement);
-  size_ += assigned.size();
 
   // Holds the variables as they were before the branch, and then as the first arm left them.
   std::vector<Binding> other;
@@ -37,63 +41,37 @@ void Lowering::lower(const syntax::If& form, const Statement& statement) {
   lower_into(op.blocks[0], form.then);
   for (std::size_t i = 0; i < assigned.size(); ++i) std::swap(other[i], scope_[assigned[i]]);
   lower_into(op.blocks[1], form.otherwise);
-
   for (std::size_t i = 0; i < assigned.size(); ++i) {
     Binding& binding = scope_[assigned[i]];
-    const Value* first = other[i].operand.value();
-    const Value* second = binding.operand.value();
-    if (first == nullptr || second == nullptr) {
-      binding.operand = {};
-      continue;
-    }
-    const Type type = kernel_.type(*first);
-    if (type != kernel_.type(*second)) {
-      fail(binding.operand.location,
-           fmt::format("the branches give '{}' different types: {} and {}", binding.name.text,
-                       kernel_.name_of(type), kernel_.name_of(kernel_.type(*second))),
-           fmt::format("the other branch is at {}; write {}(...) to convert this value",
-                       other[i].operand.location.to_string(), kernel_.name_of(type)));
-    }
-    op.blocks[0].yields.push_back(*first);
-    op.blocks[1].yields.push_back(*second);
-    op.results.push_back(kernel_.new_value(type, std::string(binding.name.text)));
-    binding.operand.what = op.results.back();
+    binding.operand = merge(op, other[i].operand, binding.operand, binding.name.text);
   }
   block_->ops.push_back(std::move(op));
 }
 
-void Lowering::lower(const syntax::For& form, const Statement& statement) {
-  const Operands bounds{lower(form.first), lower(form.end)};
-  const Type index_type = common_type(bounds, "for");
-  require_type(index_type, integers, "for", form.end.location);
-  Op op{.code = Opcode::loop, .blocks = std::vector<Block>(1), .location = statement.location};
-  for (const Operand& bound : bounds) op.operands.push_back(value_of(bound, index_type, {}));
-  Block& body = op.blocks[0];
-  body.arguments = {kernel_.new_value(index_type)};
-
-  const std::vector<std::size_t> assigned = scope_.assigned_in(statement);
-  size_ += assigned.size();
-  for (const std::size_t index : assigned) {
-    Binding& binding = scope_[index];
-    const Value* initial = binding.operand.value();
-    if (initial == nullptr) {
-      fail(binding.name.location,
-           fmt::format("'{}' needs a value before the loop that assigns it", binding.name.text));
-    }
-    op.operands.push_back(*initial);
-    body.arguments.push_back(
-        kernel_.new_value(kernel_.type(*initial), std::string(binding.name.text)));
-    binding.operand.what = body.arguments.back();
+/// What a variable is after a branch whose arms leave it as `first` and `second`.
+Operand Lowering::merge(Op& branch, const Operand& first, const Operand& second,
+                        std::string_view name) {
+  const syntax::Nesting nesting = enter(branch.location);
+  if (!first.is_set() || !second.is_set()) return {};
+  if (first.record() != nullptr && first.names() == second.names()) {
+    return second.map([&](const Field& field) {
+      return merge(branch, *first.field(field.name), field.operand, field.name);
+    });
   }
-  lower_into(body, form.body, {&form.index, 1});
-  for (const std::size_t index : assigned) {
-    Binding& binding = scope_[index];
-    body.yields.push_back(std::get<Value>(binding.operand.what));
-    op.results.push_back(
-        kernel_.new_value(kernel_.type(body.yields.back()), std::string(binding.name.text)));
-    binding.operand.what = op.results.back();
+  const bool are_values = first.value() != nullptr && second.value() != nullptr;
+  if (!are_values || type_of(first) != type_of(second)) {
+    if (are_values) retype_if_untyped(second, first);
+    fail(second.location,
+         fmt::format("the branches give '{}' different types: {} and {}", name, describe(first),
+                     describe(second)),
+         fmt::format("the other branch is at {}", first.location.to_string()) +
+             (are_values ? fmt::format("; write {}(...) to convert this value", describe(first))
+                         : ""));
   }
-  block_->ops.push_back(std::move(op));
+  branch.blocks[0].yields.push_back(*first.value());
+  branch.blocks[1].yields.push_back(*second.value());
+  branch.results.push_back(kernel_.new_value(type_of(first), std::string(name)));
+  return {branch.results.back(), second.location, second.untyped};
 }
 
 std::int64_t Lowering::block_size(const syntax::Expression& expression) {

@@ -45,6 +45,26 @@ std::string_view conflict_in(const syntax::Parameter& declared, Type type) {
 }  // namespace
 
 Kernel Lowering::lower_kernel(const syntax::Definition& definition) {
+  declare_signature(definition);
+  lower_body(definition);
+  return std::move(kernel_);
+}
+
+void Lowering::lower_body(const syntax::Definition& definition) {
+  lower(definition.body);
+  kernel_.body.ops.insert(kernel_.body.ops.begin(), hoisted_checks_.begin(), hoisted_checks_.end());
+  drop_ignored_results(kernel_.body);
+}
+
+/// An atomic operation is cheaper if it need not give the old value.
+void Lowering::drop_ignored_results(Block& block) const {
+  const std::vector<int> uses = count_uses(kernel_, block);
+  walk(block, [&](Op& op) {
+    if (op.is_atomic && !op.results.empty() && uses[op.result()] == 0) op.results.clear();
+  });
+}
+
+void Lowering::declare_signature(const syntax::Definition& definition) {
   kernel_.name = definition.name.text;
   kernel_.location = definition.name.location;
   kernel_.documentation = text_of_comment(definition.comment);
@@ -55,12 +75,10 @@ Kernel Lowering::lower_kernel(const syntax::Definition& definition) {
   declare_type_variables(definition);
   for (const syntax::Parameter& parameter : definition.parameters) declare_parameter(parameter);
   check_signature(definition);
-  lower(definition.body);
-  return std::move(kernel_);
 }
 
 void Lowering::declare_type_variables(const syntax::Definition& definition) {
-  for (const auto& [name, allowed] : definition.type_parameters) {
+  for (const auto& [name, allowed, for_literals] : definition.type_parameters) {
     scope_.define_type(name, Type::of_variable(kernel_.type_variables.size()));
     kernel_.type_variables.push_back({std::string(name.text), allowed});
   }
@@ -95,13 +113,17 @@ void Lowering::declare_parameter(const syntax::Parameter& declared) {
   kernel_.parameters.push_back(std::move(parameter));
 }
 
+// Only the file's own constants are sizes: a new one in the library must not change a signature.
+bool Lowering::names_dimension(const Expression& size) const {
+  if (size.kind != Expression::Kind::name) return false;
+  const auto* symbol = scope_.module().find({size.name, size.location});
+  return symbol == nullptr || symbol->constant == nullptr ||
+         symbol->owner == scope_.module().prelude;
+}
+
 Axis Lowering::declare_axis(const syntax::Axis& declared) {
   const Expression& size = declared.size;
-  const bool is_name = size.kind == Expression::Kind::name;
-  const auto* symbol = is_name ? scope_.module().find({size.name, size.location}) : nullptr;
-  // Only the file's own constants are sizes: a new one in the library must not change a signature.
-  if (!is_name || (symbol != nullptr && symbol->constant != nullptr &&
-                   symbol->owner != scope_.module().prelude)) {
+  if (!names_dimension(size)) {
     const Operand operand = lower(size);
     const auto* fixed = std::get_if<WideInt>(operand.literal());
     if (fixed == nullptr || *fixed < 0 || !fits(*fixed, DType::i64) || declared.is_erased) {

@@ -18,13 +18,20 @@ Lowering::Operands Lowering::lower_many(const Expression& expression) {
     case Expression::Kind::number: return {{expression.literal, where}};
     case Expression::Kind::boolean:
       return {{at(where).boolean(std::get<WideInt>(expression.literal) != 0), where}};
-    case Expression::Kind::name: return {{lower_name(expression).what, where}};
+    case Expression::Kind::name: return {lower_name(expression)};
     case Expression::Kind::operation: return {lower_operation(expression)};
     case Expression::Kind::call: return lower_call(expression);
+    case Expression::Kind::field: return {lower_field(expression)};
+    case Expression::Kind::record: return {lower_record(expression)};
+    case Expression::Kind::function: return {capture(expression)};
     case Expression::Kind::index: break;
   }
-  const int tensor = tensor_named(expression);
-  std::vector<Value> indices = lower_indices(expression, kernel_.parameters[tensor]);
+  const Operand subject = subject_of(expression);
+  const bool has_two_indices = expression.operands.size() == (expression.is_masked ? 3 : 2);
+  if (has_two_indices && (subject.value() != nullptr || subject.record() != nullptr))
+    return {lower_gather(subject, expression)};
+  const int tensor = tensor_of(subject, expression);
+  std::vector<Value> indices = lower_indices(expression, kernel_.parameters[tensor].rank());
   Op& load = at(where).add(Opcode::load, kernel_.parameters[tensor].type, std::move(indices));
   load.parameter = tensor;
   load.is_masked = expression.is_masked;
@@ -32,8 +39,8 @@ Lowering::Operands Lowering::lower_many(const Expression& expression) {
 }
 
 Operand Lowering::lower(const Expression& expression) {
-  const Operands results = lower_many(expression);
-  if (results.size() == 1) return results.front();
+  Operands results = lower_many(expression);
+  if (results.size() == 1) return std::move(results.front());
   fail(expression.location,
        fmt::format("'{}' gives {} values, where one is needed", expression.name, results.size()));
 }
@@ -41,27 +48,29 @@ Operand Lowering::lower(const Expression& expression) {
 Operand Lowering::lower_name(const Expression& expression) {
   const std::string_view name = expression.name;
   const Location where = expression.location;
-  if (const auto index = scope_.find(name)) {
-    const Operand& operand = scope_[*index].operand;
-    if (!std::holds_alternative<std::monostate>(operand.what)) return operand;
-    fail(where, fmt::format("'{}' has not been given a value on every path to here", name));
+  if (const Binding* binding = scope_.visible(name)) {
+    if (!binding->operand.is_set())
+      fail(where, fmt::format("'{}' has not been given a value on every path to here", name));
+    return binding->operand.at(where);
   }
   const syntax::Module::Symbol* symbol = scope_.module().find({name, where});
-  if (symbol == nullptr && !scope_.find_type(name)) {
-    fail(where, fmt::format("unknown name '{}'{}", name, detail::suggestion(name, scope_.names())));
-  }
   if (symbol == nullptr || symbol->constant == nullptr) {
-    fail(where, fmt::format("'{0}' is not a value; call it, as in {0}(x)", name));
+    if (std::optional<Function> function = function_named({name, where}))
+      return {std::make_shared<const Function>(std::move(*function)), where};
+    fail(where, fmt::format("unknown name '{}'{}", name, detail::suggestion(name, scope_.names())));
   }
   if (std::find(active_.begin(), active_.end(), symbol->constant) != active_.end()) {
     fail(where, fmt::format("'{}' is defined in terms of itself", name));
   }
   active_.push_back(symbol->constant);
-  Scope user = std::exchange(scope_, Scope(*symbol->owner));
+  const ScopeSwap owner(scope_, Scope(*symbol->owner));
   const Operand result = lower(symbol->constant->value);
-  scope_ = std::move(user);
   active_.pop_back();
-  return result;
+  return result.at(where);
+}
+
+Operand Lowering::subject_of(const Expression& expression) {
+  return expression.subject ? lower(*expression.subject) : lower_name(expression);
 }
 
 Operand Lowering::lower_operation(const Expression& expression) {
@@ -91,32 +100,43 @@ Operand Lowering::lower_operation(const Expression& expression) {
   return apply(info(expression.code), operands, where);
 }
 
-Operand Lowering::apply(const OpcodeInfo& operation, const Operands& operands, Location where) {
+Operand Lowering::apply(const OpcodeInfo& operation, Operands operands, Location where) {
   std::vector<Value> values;
-  std::span<const Operand> alike = operands;
+  std::span<Operand> alike = operands;
   if (operation.code == Opcode::select) {
     values.push_back(value_of(operands[0], DType::boolean, "the condition"));
     alike = alike.subspan(1);
   }
+  widen_to_index(alike);
   Type type = common_type(alike, operation.spelling);
   if (operation.accepts == single && operands[0].literal() != nullptr) type = DType::f32;
+  if (type == DType::i64) type = whole_or_real(alike, operation.accepts);
+  const Untyped untyped = untyped_result(operation, alike, type, where);
   require_type(type, operation.accepts, operation.spelling, where);
   for (const Operand& operand : alike) values.push_back(value_of(operand, type, {}));
-  return {at(where).apply(operation.code, std::move(values)), where};
+  const Value result = at(where).apply(operation.code, values);
+  follow_known(operation.code, values, result);
+  return {result, where, untyped};
 }
 
-int Lowering::tensor_named(const Expression& expression) {
-  const Operand operand = lower_name(expression);
-  if (const auto* tensor = std::get_if<TensorName>(&operand.what)) return tensor->parameter;
-  fail(expression.location, fmt::format("'{}' is not a tensor", expression.name));
+int Lowering::tensor_of(const Operand& subject, const Expression& access) const {
+  if (const TensorName* tensor = subject.tensor()) {
+    if (pass_ != nullptr && !tensor->is_linked) pass_->unlinked.insert(tensor->parameter);
+    return tensor->parameter;
+  }
+  if (subject.is_absent()) refuse(subject, "a tensor");
+  const bool may_be_tile =
+      subject.value() != nullptr && stage_ != nullptr && stage_->op->code == Opcode::grid;
+  fail(access.location, fmt::format("'{}' is not a tensor", access.name),
+       may_be_tile ? "a tile is read with two indices, and changed with 'select'" : "");
 }
 
 /// The indices, and then the mask if there is one.
-std::vector<Value> Lowering::lower_indices(const Expression& access, const Parameter& tensor) {
+std::vector<Value> Lowering::lower_indices(const Expression& access, std::size_t rank) {
   const std::size_t count = access.operands.size() - (access.is_masked ? 1 : 0);
-  if (count != tensor.rank()) {
-    fail(access.location, fmt::format("'{}' takes {} {}, but got {}", access.name, tensor.rank(),
-                                      tensor.rank() == 1 ? "index" : "indices", count));
+  if (count != rank) {
+    fail(access.location, fmt::format("'{}' takes {} {}, but got {}", access.name, rank,
+                                      rank == 1 ? "index" : "indices", count));
   }
   std::vector<Value> values;
   for (const Expression& operand : access.operands) {

@@ -9,29 +9,53 @@ namespace kiln::ir::lowering {
 Type Lowering::type_of(const Operand& operand) const {
   if (const Value* value = operand.value()) return kernel_.type(*value);
   if (const syntax::Literal* literal = operand.literal()) return default_dtype(*literal);
-  const std::string& name = kernel_.parameters[std::get<TensorName>(operand.what).parameter].name;
-  fail(operand.location, fmt::format("'{}' is a tensor, where a value is needed", name),
-       fmt::format("read an element with {}[...]", name));
+  if (const TensorName* tensor = operand.tensor()) {
+    const std::string& name = kernel_.parameters[tensor->parameter].name;
+    fail(operand.location, fmt::format("'{}' is a tensor, where a value is needed", name),
+         fmt::format("read an element with {}[...]", name));
+  }
+  if (const Function* function = operand.function()) {
+    fail(operand.location,
+         fmt::format("'{0}' is not a value; call it, as in {0}(x)", function->name));
+  }
+  refuse(operand, "a value");
+}
+
+std::string Lowering::describe(const Operand& operand) const {
+  if (operand.tensor() != nullptr) return "tensor";
+  if (operand.function() != nullptr) return "fn";
+  if (operand.record() != nullptr) return fmt::format("{{{}}}", fmt::join(operand.names(), ", "));
+  return operand.is_number() ? kernel_.name_of(type_of(operand)) : "nothing";
+}
+
+void Lowering::refuse(const Operand& operand, std::string_view wanted) const {
+  if (const auto* absent = std::get_if<Absent>(&operand.what)) {
+    fail(operand.location, fmt::format("the call gives no '{}', but it is used here", absent->name),
+         fmt::format("guard it with 'if present({})'", absent->name));
+  }
+  fail(operand.location, fmt::format("expected {}, but this is {}", wanted, describe(operand)));
 }
 
 Type Lowering::common_type(std::span<const Operand> operands, std::string_view user) const {
-  std::optional<Type> typed;
+  const Operand* typed = nullptr;
   Type untyped = DType::i64;
   for (const Operand& operand : operands) {
     const Type type = type_of(operand);
     if (operand.literal() != nullptr) {
       if (untyped != DType::f64 && type != DType::i64) untyped = type;
-    } else if (!typed) {
-      typed = type;
-    } else if (type != *typed) {
-      fail(operand.location,
-           fmt::format("'{}' needs one type, but got {} and {}", user, kernel_.name_of(*typed),
-                       kernel_.name_of(type)),
-           fmt::format("nothing is converted for you; write {}(...) around this, or cast the other",
-                       kernel_.name_of(*typed)));
+    } else if (typed == nullptr) {
+      typed = &operand;
+    } else if (type != type_of(*typed)) {
+      retype_if_untyped(operand, *typed);
+      const std::string first = kernel_.name_of(type_of(*typed));
+      fail(
+          operand.location,
+          fmt::format("'{}' needs one type, but got {} and {}", user, first, kernel_.name_of(type)),
+          fmt::format("nothing is converted for you; write {}(...) around this, or cast the other",
+                      first));
     }
   }
-  return typed.value_or(untyped);
+  return typed == nullptr ? untyped : type_of(*typed);
 }
 
 Value Lowering::value_of(const Operand& operand, Type type, std::string_view role) {
@@ -47,6 +71,7 @@ Value Lowering::value_of(const Operand& operand, Type type, std::string_view rol
     return builder.cast(builder.constant(wide), type);
   }
   if (const Type actual = type_of(operand); actual != type) {
+    retype_if_untyped(operand.untyped, type);
     fail(operand.location,
          fmt::format("{} must be {}, but this is {}", role, kernel_.name_of(type),
                      kernel_.name_of(actual)),

@@ -19,7 +19,11 @@ void collect_targets(const syntax::Statement& statement, std::set<std::string_vi
           collect(form.otherwise);
         }
         if constexpr (requires { form.targets; }) {
-          for (const syntax::Expression& target : form.targets) names.insert(target.name);
+          for (const syntax::Expression& target : form.targets) {
+            const syntax::Expression* whole = &target;
+            while (whole->subject) whole = whole->subject.get();
+            names.insert(whole->name);
+          }
         }
       },
       statement.form);
@@ -28,19 +32,26 @@ void collect_targets(const syntax::Statement& statement, std::set<std::string_vi
 }  // namespace
 
 void Scope::define(Binding binding) {
-  const auto& [text, where] = binding.name;
+  const auto [text, where] = binding.name;
   if (find_type(text)) fail(where, fmt::format("'{}' is the name of a type", text));
   if (const auto earlier = find(text)) {
     fail(where, fmt::format("'{}' is already defined", text),
          fmt::format("it was defined at {}", bindings_[*earlier].name.location.to_string()));
   }
   positions_[text] = bindings_.size();
-  bindings_.push_back(binding);
+  bindings_.push_back(std::move(binding));
 }
 
 std::optional<std::size_t> Scope::find(std::string_view name) const {
   const auto found = positions_.find(name);
   return found == positions_.end() ? std::nullopt : std::optional(found->second);
+}
+
+const Binding* Scope::visible(std::string_view name) const {
+  for (const Scope* scope = this; scope != nullptr; scope = scope->outer_.get()) {
+    if (const auto index = scope->find(name)) return &scope->bindings_[*index];
+  }
+  return nullptr;
 }
 
 void Scope::truncate(std::size_t count) {
@@ -50,7 +61,9 @@ void Scope::truncate(std::size_t count) {
 
 std::vector<std::string> Scope::names() const {
   std::vector<std::string> result = module_->visible_names();
-  for (const Binding& binding : bindings_) result.emplace_back(binding.name.text);
+  for (const Scope* scope = this; scope != nullptr; scope = scope->outer_.get()) {
+    for (const Binding& binding : scope->bindings_) result.emplace_back(binding.name.text);
+  }
   return result;
 }
 
@@ -61,7 +74,7 @@ void Scope::define_type(const syntax::Name& name, Type type) {
 
 std::optional<Type> Scope::find_type(std::string_view name) const {
   if (const auto found = types_.find(name); found != types_.end()) return found->second;
-  return dtype_named(name);
+  return outer_ ? outer_->find_type(name) : dtype_named(name);
 }
 
 Type Scope::type(const syntax::Name& name) const {

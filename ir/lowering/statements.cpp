@@ -24,6 +24,11 @@ Lowering::Operands Lowering::lower_values(const std::vector<Expression>& values,
     const Operands some = values.size() == 1 ? lower_many(value) : Operands{lower(value)};
     results.insert(results.end(), some.begin(), some.end());
   }
+  // What an atomic operation finds may be ignored.
+  if (count == 0 && results.size() == 1 && results[0].value() != nullptr && !block_->ops.empty()) {
+    const Op& last = block_->ops.back();
+    if (last.is_atomic && last.results == std::vector{*results[0].value()}) return {};
+  }
   if (results.size() == count) return results;
   fail(values.front().location, fmt::format("expected {} value{}, but got {}", count,
                                             count == 1 ? "" : "s", results.size()));
@@ -33,15 +38,15 @@ void Lowering::lower(const syntax::Declaration& form, const Statement& /*stateme
   Operands values(form.names.size());
   if (!form.values.empty()) values = lower_values(form.values, form.names.size());
   for (std::size_t i = 0; i < values.size(); ++i) {
-    Binding binding{form.names[i], values[i], form.is_mutable};
+    Binding binding{form.names[i], {}, form.is_mutable};
     if (form.type) binding.type = scope_.type(*form.type);
     if (!form.values.empty() && (form.is_mutable || form.type)) {
-      const Type type = binding.type.value_or(type_of(values[i]));
-      binding.type = type;
-      binding.operand.what = value_of(values[i], type, fmt::format("'{}'", binding.name.text));
+      give(binding, values[i]);
+    } else {
+      binding.operand = values[i];
     }
     name_value(binding.operand, binding.name.text);
-    scope_.define(binding);
+    scope_.define(std::move(binding));
   }
 }
 
@@ -51,37 +56,60 @@ void Lowering::lower(const syntax::Assignment& form, const Statement& /*statemen
     const Expression& target = form.targets[i];
     if (target.kind == Expression::Kind::index) {
       store(target, values[i]);
-    } else if (target.kind == Expression::Kind::name) {
-      assign(target, values[i]);
     } else {
-      fail(target.location, "only a 'var' or a tensor's element can be assigned");
+      assign(target, values[i]);
     }
   }
 }
 
 void Lowering::assign(const Expression& target, const Operand& source) {
+  if (target.kind == Expression::Kind::field) {
+    lower_field(target);
+    return assign(*target.subject, lower(*target.subject).with(target.name, source));
+  }
+  if (target.kind != Expression::Kind::name)
+    fail(target.location, "only a 'var' or a tensor's element can be assigned");
   const std::optional<std::size_t> index = scope_.find(target.name);
   if (!index || !scope_[*index].is_mutable) {
-    const bool is_tensor = std::holds_alternative<TensorName>(lower_name(target).what);
-    fail(target.location, fmt::format("'{}' cannot be assigned", target.name),
-         is_tensor ? fmt::format("write an element with {}[...] = value", target.name)
-                   : "a value that changes is declared with 'var'");
+    std::string note = "a value that changes is declared with 'var'";
+    if (lower_name(target).tensor() != nullptr) {
+      note = fmt::format("write an element with {}[...] = value", target.name);
+    } else if (!index && scope_.visible(target.name) != nullptr) {
+      note = "a function keeps the values that it has captured; return the new one";
+    }
+    fail(target.location, fmt::format("'{}' cannot be assigned", target.name), note);
   }
   Binding& binding = scope_[*index];
-  const Type type = binding.type.value_or(type_of(source));
-  binding.type = type;
-  binding.operand = {value_of(source, type, fmt::format("'{}'", target.name)), target.location};
+  give(binding, source);
+  binding.operand.location = target.location;
   name_value(binding.operand, target.name);
+}
+
+/// Makes `source` the variable's value, in the type that the variable has or now gets.
+void Lowering::give(Binding& binding, const Operand& source) {
+  const std::string role = fmt::format("'{}'", binding.name.text);
+  if (binding.operand.record() != nullptr) {
+    binding.operand = like(binding.operand, source, role);
+  } else if (binding.type) {
+    binding.operand = converted(source, *binding.type, binding.untyped, role);
+  } else {
+    binding.operand = as_variable(source);
+    if (binding.operand.record() == nullptr) binding.type = type_of(binding.operand);
+    binding.untyped = binding.operand.untyped;
+  }
+}
+
+void Lowering::require_writable(int tensor, Location where) const {
+  if (kernel_.parameters[tensor].is_written) return;
+  fail(where, fmt::format("'{}' is read-only", kernel_.parameters[tensor].name),
+       "declare it 'inout', or 'out' if its old contents are never read");
 }
 
 void Lowering::store(const Expression& target, const Operand& source) {
   const int index = tensor_named(target);
   const Parameter tensor = kernel_.parameters[index];
-  if (!tensor.is_written) {
-    fail(target.location, fmt::format("'{}' is read-only", tensor.name),
-         "declare it 'inout', or 'out' if its old contents are never read");
-  }
-  std::vector<Value> operands = lower_indices(target, tensor);
+  require_writable(index, target.location);
+  std::vector<Value> operands = lower_indices(target, tensor.rank());
   operands.push_back(value_of(source, tensor.type, fmt::format("an element of '{}'", tensor.name)));
   Op& op = at(target.location).add(Opcode::store, std::move(operands));
   op.parameter = index;

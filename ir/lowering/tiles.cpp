@@ -44,6 +44,8 @@ void Lowering::lower(const syntax::Grid& form, const syntax::Statement& statemen
 
 Operand Lowering::apply_to_tiles(const OpcodeInfo& operation, const Operands& operands,
                                  Location where) {
+  if (is_shape_query(operation.code))
+    return {size_along(operation.code, operands[0], where), where};
   Type result = DType::i32;
   std::vector<Value> values;
   if (operation.code == Opcode::dot) {
@@ -52,8 +54,11 @@ Operand Lowering::apply_to_tiles(const OpcodeInfo& operation, const Operands& op
     result = DType::f32;
     values = {value_of(operands[0], type, {}), value_of(operands[1], type, {}),
               value_of(operands[2], result, "what 'dot' adds to")};
-  } else if (operation.code == Opcode::row_index || operation.code == Opcode::column_index) {
+  } else if (is_tile_index(operation.code)) {
     values = {integer_of(operands[0], "a tile's size")};
+  } else if (operation.code == Opcode::target_has_warps ||
+             operation.code == Opcode::target_has_wgmma) {
+    result = DType::boolean;
   } else if (operation.code == Opcode::tunable) {
     for (const Operand& operand : operands)
       values.push_back(value_of(operand, result, "what 'tunable' takes"));
@@ -61,23 +66,64 @@ Operand Lowering::apply_to_tiles(const OpcodeInfo& operation, const Operands& op
     result = type_of(operands[0]);
     require_type(result, operation.accepts, operation.spelling, where);
     for (const Operand& operand : operands) {
-      values.push_back(values.empty() ? value_of(operand) : integer_of(operand, "a tile's size"));
+      const bool is_size = values.size() + 2 >= operands.size();
+      values.push_back(values.empty()
+                           ? value_of(operand)
+                           : integer_of(operand, is_size ? "a tile's size" : "an index"));
     }
   }
   return {at(where).add(operation.code, result, std::move(values)).result(), where};
 }
 
-void Lowering::lower_atomic_add(const syntax::Expression& call) {
+Value Lowering::size_along(Opcode query, const Operand& tile, Location where) {
+  ++size_;
+  if (tile.record() == nullptr) return at(where).add(query, DType::i32, {value_of(tile)}).result();
+  Value size = at(where).integer(1, DType::i32);
+  for (const Field& field : *tile.record())
+    size = at(where).apply(Opcode::max, {size, size_along(query, field.operand, where)});
+  return size;
+}
+
+/// A record's fields first repeat to one shape.
+Operand Lowering::lower_gather(const Operand& tile, const syntax::Expression& access) {
+  const Location where = access.location;
+  const std::vector<Value> indices = lower_indices(access, 2);
+  const bool is_record = tile.record() != nullptr;
+  const Value rows = is_record ? size_along(Opcode::rows_of, tile, where) : no_value;
+  const Value columns = is_record ? size_along(Opcode::columns_of, tile, where) : no_value;
+  const auto gather = [&](const Operand& leaf, std::string_view /*name*/) {
+    const Type type = type_of(leaf);
+    Value value = value_of(leaf);
+    Builder builder = at(where);
+    if (is_record) value = builder.add(Opcode::broadcast, type, {value, rows, columns}).result();
+    value = builder.add(Opcode::gather, type, {value, indices[0], indices[1]}).result();
+    if (access.is_masked)
+      value = builder.apply(Opcode::select,
+                            {indices[2], value, builder.cast(builder.integer(0), type)});
+    return Operand{value, where, leaf.untyped};
+  };
+  return tile.map_leaves({}, gather).at(where);
+}
+
+std::optional<Lowering::Operands> Lowering::lower_atomic(const syntax::Expression& call) {
+  constexpr std::array combiners{Opcode::add, Opcode::min, Opcode::max};
+  const auto* combiner = std::ranges::find(combiners, call.name.substr(call.name.find('_') + 1),
+                                           [](Opcode code) { return info(code).name; });
+  if (combiner == combiners.end()) return std::nullopt;
+  require_arguments(call, 2);
   const syntax::Expression& target = call.operands[0];
   if (target.kind != syntax::Expression::Kind::index) {
-    fail(target.location, "expected elements of a tensor, as in atomic_add(total[row], value)");
+    fail(target.location,
+         fmt::format("expected elements of a tensor, as in {}(total[row], value)", call.name));
   }
-  constexpr DTypeSet addable{DType::i32, DType::u32, DType::i64,
-                             DType::u64, DType::f32, DType::f64};
-  require_type(kernel_.parameters[tensor_named(target)].type, addable, "atomic_add",
-               target.location);
+  const Type type = kernel_.parameters[tensor_named(target)].type;
+  require_type(type, numbers, call.name, target.location);
   store(target, lower(call.operands[1]));
-  block_->ops.back().is_atomic = true;
+  Op& op = block_->ops.back();
+  op.is_atomic = true;
+  op.combiner = *combiner;
+  op.results = {kernel_.new_value(type)};
+  return Operands{{op.result(), call.location}};
 }
 
 }  // namespace kiln::ir::lowering

@@ -34,7 +34,8 @@ class Hoister {
   // Nothing traps, so arithmetic may run where its condition would have skipped it. A loop may
   // not, since the condition can be what keeps it short. It takes its conditions along, if it can.
   [[nodiscard]] bool can_hoist(const Op& op) const {
-    if (!is_pure(op)) return false;
+    // A `while` might not end in a call whose stage is empty.
+    if (!is_pure(op) || contains(op, [](const Op& any) { return any.is_while; })) return false;
     std::vector<Value> needs = op.blocks.empty() ? op.operands : captures_of(op);
     if (!guards_.empty() && contains(op, [](const Op& any) { return any.code == Opcode::loop; })) {
       if (op.code != Opcode::loop) return false;

@@ -5,6 +5,7 @@
 #include "ir/builder.hpp"
 #include "ir/limits.hpp"
 #include "ir/passes/passes.hpp"
+#include "ir/passes/shape_rules.hpp"
 
 namespace kiln::ir {
 namespace {
@@ -29,6 +30,14 @@ class ShapeInference {
       if (op.code == Opcode::grid) read_schedule(op);
     });
     rewrite(kernel_, kernel_.body, [&](Op& op, Builder& builder) {
+      if (is_selection(op)) {
+        convert_to_selects(op, builder);
+        return true;
+      }
+      if (op.code == Opcode::sum_to) {
+        expand_sum(op, builder);
+        return true;
+      }
       if (op.code == Opcode::branch || op.code == Opcode::loop) widen_passed_values(op, builder);
       return false;
     });
@@ -36,6 +45,11 @@ class ShapeInference {
 
  private:
   [[nodiscard]] Shape shape(Value value) const { return kernel_.shape(value); }
+
+  /// An `if` on a tile, which chooses between its arms element by element.
+  [[nodiscard]] bool is_selection(const Op& op) const {
+    return op.code == Opcode::branch && shape(op.operands[0]).is_tile();
+  }
 
   void grow(Value value, Shape to) {
     changed_ |= (shape(value) | to) != shape(value);
@@ -61,24 +75,13 @@ class ShapeInference {
     return constant(op, op.operands[operand], "a tile's size", 1, limits::tile_size);
   }
 
-  [[nodiscard]] Shape result_shape(const Op& op) const {
-    const Shape all = kernel_.shape_of_all(op.operands);
-    if (is_row_reduction(op.code)) return {all.rows, 1};
-    if (is_column_reduction(op.code)) return {1, all.columns};
-    switch (op.code) {
-      case Opcode::row_index: return {size(op, 0), 1};
-      case Opcode::column_index: return {1, size(op, 0)};
-      case Opcode::broadcast: return {size(op, 1), size(op, 2)};
-      case Opcode::transpose: return {all.columns, all.rows};
-      case Opcode::dot: return {shape(op.operands[0]).rows, shape(op.operands[1]).columns};
-      default: return all;
-    }
-  }
-
   void infer(const Op& op) {
-    if (op.blocks.empty() && !op.results.empty()) return grow(op.result(), result_shape(op));
+    if (op.blocks.empty() && !op.results.empty())
+      return grow(op.result(),
+                  result_shape(kernel_, op, [&](std::size_t i) { return size(op, i); }));
     for (std::size_t i = 0; i < op.results.size(); ++i) {
       for (const Block& block : op.blocks) grow(op.results[i], shape(block.yields[i]));
+      if (op.code == Opcode::branch) grow(op.results[i], shape(op.operands[0]));
       if (op.code != Opcode::loop) continue;
       grow(op.results[i], shape(op.operands[i + 2]));
       grow(op.blocks[0].arguments[i + 1], shape(op.results[i]));
@@ -87,9 +90,7 @@ class ShapeInference {
 
   void require_repeats_to(const Op& op, Value value, Shape whole) const {
     const Shape part = shape(value);
-    if ((part.rows == 1 || part.rows == whole.rows) &&
-        (part.columns == 1 || part.columns == whole.columns))
-      return;
+    if (part.repeats_to(whole)) return;
     const std::string& name = kernel_.values[value].name;
     fail(op.location,
          fmt::format("{} is {}, where {} is needed", name.empty() ? "a tile" : "'" + name + "'",
@@ -101,16 +102,41 @@ class ShapeInference {
     const Shape all = kernel_.shape_of_all(values);
     if (!all.is_tile()) return;
     fail(op.location,
-         fmt::format("'{}' needs a scalar, but got a tile of {}", info(op.code).spelling,
-                     text_of(all)),
-         op.code == Opcode::branch ? "choose place by place with 'select'"
-                                   : "reduce the tile first");
+         fmt::format("'{}' needs a scalar, but got a tile of {}",
+                     op.is_while ? "while" : info(op.code).spelling, text_of(all)),
+         "reduce the tile first");
+  }
+
+  /// Both arms are computed for every element, which only arithmetic can afford.
+  void check_selection(const Op& op) const {
+    const Value condition = op.operands[0];
+    const auto is_more_than_arithmetic = [](const Op& inner) {
+      return !is_arithmetic(inner.code) && inner.code != Opcode::branch;
+    };
+    if (contains(op, is_more_than_arithmetic)) {
+      fail(op.location,
+           fmt::format("'if' needs a scalar, but got a tile of {}", text_of(shape(condition))),
+           "only arithmetic may stand under an 'if' on a tile; mask an access with 'where'");
+    }
+    for (const Value result : op.results) require_repeats_to(op, condition, shape(result));
+  }
+
+  static void check_size(const Op& op, Shape shape) {
+    if (std::int64_t{shape.rows} * shape.columns <= limits::tile_size) return;
+    fail(op.location,
+         fmt::format("a tile of {} has more than {} elements", text_of(shape), limits::tile_size));
   }
 
   void check(const Op& op) const {
-    const std::span<const Value> operands = op.operands;
+    // A gather's tile need not meet its indices.
+    const auto operands = std::span(op.operands).subspan(op.code == Opcode::gather ? 1 : 0);
     if (!op.blocks.empty() || op.code == Opcode::print || op.code == Opcode::assertion) {
-      require_scalars(op, op.code == Opcode::loop ? operands.first(2) : operands);
+      if (is_selection(op)) {
+        check_selection(op);
+      } else {
+        require_scalars(op, op.code == Opcode::loop ? operands.first(2) : operands);
+        if (op.is_while) require_scalars(op, std::span(op.results).first(1));
+      }
       for (std::size_t i = 0; i < op.results.size(); ++i) {
         for (const Block& block : op.blocks)
           require_repeats_to(op, block.yields[i], shape(op.results[i]));
@@ -121,10 +147,8 @@ class ShapeInference {
     Shape whole = kernel_.shape_of_all(
         op.code == Opcode::store ? operands.first(operands.size() - 1) : operands);
     if (op.code == Opcode::broadcast || op.code == Opcode::dot) whole = shape(op.result());
-    if (std::int64_t{whole.rows} * whole.columns > limits::tile_size) {
-      fail(op.location,
-           fmt::format("a tile of {} has more than {} places", text_of(whole), limits::tile_size));
-    }
+    check_size(op, whole);
+    if (op.code == Opcode::scatter_add) check_size(op, shape(op.result()));
     if (op.code == Opcode::dot && shape(operands[0]).columns != shape(operands[1]).rows) {
       fail(op.location,
            fmt::format("'dot' cannot multiply {} by {}", text_of(shape(operands[0])),
@@ -140,8 +164,7 @@ class ShapeInference {
     for (std::size_t i = 0; i < grid.knobs.size(); ++i) {
       const Knob knob = grid.knobs[i];
       const int setting =
-          constant(grid, grid.operands[rank + i], fmt::format("'{}'", name_of(knob)),
-                   knob == Knob::stages ? 1 : 0, 16);
+          constant(grid, grid.operands[rank + i], fmt::format("'{}'", name_of(knob)), 0, 16);
       switch (knob) {
         case Knob::warps: grid.schedule.warps = setting; break;
         case Knob::stages: grid.schedule.stages = setting; break;
@@ -149,11 +172,37 @@ class ShapeInference {
         case Knob::ping_pong: grid.schedule.ping_pong = setting != 0; break;
         case Knob::persistent: grid.schedule.persistent = setting != 0; break;
         case Knob::left_in_registers: grid.schedule.left_in_registers = setting != 0; break;
+        case Knob::multicast: grid.schedule.multicast = setting != 0; break;
         case Knob::balanced: grid.schedule.balanced = setting != 0; break;
       }
     }
     grid.operands.resize(rank);
     grid.knobs.clear();
+  }
+
+  static void convert_to_selects(Op& branch, Builder& builder) {
+    for (Block& arm : branch.blocks) {
+      for (Op& op : arm.ops) builder.add(op.code) = std::move(op);
+    }
+    for (std::size_t i = 0; i < branch.results.size(); ++i) {
+      builder.apply(Opcode::select,
+                    {branch.operands[0], branch.blocks[0].yields[i], branch.blocks[1].yields[i]});
+      builder.rename_last(branch.results[i]);
+    }
+  }
+
+  void expand_sum(const Op& op, Builder& builder) {
+    const Shape to = shape(op.result());
+    Value value = op.operands[0];
+    const auto sum = [&](Opcode code, Shape result) {
+      value = builder.apply(code, {value});
+      kernel_.values[value].shape = result;
+    };
+    if (shape(value).columns > to.columns) sum(Opcode::row_sum, {shape(value).rows, 1});
+    if (shape(value).rows > to.rows) sum(Opcode::column_sum, {1, shape(value).columns});
+    widen(value, to, builder);
+    builder.add(Opcode::cast, kernel_.type(value), {value});
+    builder.rename_last(op.result());
   }
 
   void widen(Value& value, Shape to, Builder& builder) {

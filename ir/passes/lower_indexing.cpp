@@ -1,5 +1,7 @@
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <iterator>
 #include <map>
 #include <span>
 #include <tuple>
@@ -12,7 +14,7 @@
 namespace kiln::ir {
 namespace {
 
-struct Place {
+struct Element {
   Value offset, mask;
 };
 
@@ -22,15 +24,19 @@ class IndexLowering {
       : kernel_(kernel),
         specialization_(specialization),
         dependences_(kernel),
-        analysis_(kernel),
+        analysis_(kernel, specialization),
         strided_rank_(specialization.strided_rank) {}
 
   void lower(Block& block, Dependence control) {
     std::vector<Op> old = std::exchange(block.ops, {});
     for (Op& op : old) {
       if (op.code == Opcode::load || op.code == Opcode::store) {
-        Builder builder(kernel_, block.ops, op.location);
+        Block made;
+        Builder builder(kernel_, made.ops, op.location);
         lower_access(op, control, builder);
+        // The corner of a gathered tile is loaded again, as a scalar.
+        lower(made, control);
+        std::ranges::move(made.ops, std::back_inserter(block.ops));
         continue;
       }
       // An earlier pass may have renamed the sizes.
@@ -65,39 +71,47 @@ class IndexLowering {
   }
 
   void lower_access(const Op& op, Dependence control, Builder& b) {
+    const bool is_store = op.code == Opcode::store;
+    const bool is_in_grid = stage_ != nullptr && stage_->code == Opcode::grid;
+    // Other threads of the program may read these elements, before or after.
+    const bool is_ordered = is_in_grid && is_store && is_read_[op.parameter];
+    if (is_ordered) b.add(Opcode::barrier);
+    kernel_.shape_of_all(op.operands).is_tile() ? lower_tile(op, b) : lower_element(op, control, b);
+    if (is_ordered) b.add(Opcode::barrier);
+  }
+
+  void lower_element(const Op& op, Dependence control, Builder& b) {
     const Parameter& tensor = kernel_.parameters[op.parameter];
     const bool is_store = op.code == Opcode::store;
     const std::span<const Value> indices = indices_of(op);
     const bool is_in_grid = stage_ != nullptr && stage_->code == Opcode::grid;
-    // Threads that hold copies of one element must all have read it.
-    if (is_in_grid && is_store && is_read_[op.parameter]) b.add(Opcode::barrier);
-    if (kernel_.shape_of_all(op.operands).is_tile()) return lower_tile(op, b);
     const bool is_stream =
         tensor.is_erased && (strided_rank_ == 0 || tensor.kind == Parameter::Kind::scratch);
     std::vector<Value> operands{tensor.value};
     if (!is_stream) {
-      Place place = tensor.is_erased ? place_by_merged_axes(op.parameter, indices[0], b)
-                                     : place_by_axes(op.parameter, indices, b);
+      Element element = tensor.is_erased ? locate_by_merged_axes(op.parameter, indices[0], b)
+                                         : locate_by_axes(op.parameter, indices, b);
       if (op.is_masked)
-        place.mask = b.apply(Opcode::logical_and, {place.mask, op.operands[indices.size()]});
-      if (is_store && !is_in_grid)
-        place.mask = b.apply(Opcode::logical_and, {place.mask, is_writer(op, control, b)});
-      operands.insert(operands.end(), {place.offset, place.mask});
+        element.mask = b.apply(Opcode::logical_and, {element.mask, op.operands[indices.size()]});
+      if (is_store && !is_in_grid && !op.is_atomic)
+        element.mask = b.apply(Opcode::logical_and, {element.mask, is_writer(op, control, b)});
+      operands.insert(operands.end(), {element.offset, element.mask});
     }
     if (is_store) operands.push_back(op.operands.back());
     const Opcode streamed = is_store ? Opcode::stream_write : Opcode::stream_read;
-    const Opcode placed = is_store ? Opcode::write : Opcode::read;
-    Op& access = b.add(is_stream ? streamed : placed, std::move(operands));
+    const Opcode indexed = is_store ? Opcode::write : Opcode::read;
+    Op& access = b.add(is_stream ? streamed : indexed, std::move(operands));
     access.results = op.results;
     access.parameter = op.parameter;
     access.is_atomic = op.is_atomic;
+    access.combiner = op.combiner;
   }
 
   [[nodiscard]] Specialization::Argument layout_of_scratch(const Parameter& tensor) const {
-    const std::optional<Scalar> row =
-        tensor.extents.empty() ? std::nullopt : analysis_.constant(tensor.extents.back());
-    Specialization::Argument layout;
-    layout.is_aligned = row && row->bits * size_of(tensor.type.dtype) % 16 == 0;
+    Specialization::Argument layout{.has_unit_stride = true};
+    const auto size = static_cast<std::int64_t>(size_of(tensor.type.dtype));
+    layout.is_aligned =
+        !tensor.extents.empty() && analysis_[tensor.extents.back()].across.divisor * size % 16 == 0;
     return layout;
   }
 
@@ -142,7 +156,7 @@ class IndexLowering {
     return b.apply(Opcode::equal, {within, b.integer(0)});
   }
 
-  Place place_by_merged_axes(int parameter, Value index, Builder& b) {
+  Element locate_by_merged_axes(int parameter, Value index, Builder& b) {
     Value offset = b.integer(0);
     Value rest = b.cast(index, DType::u64);
     for (int axis = strided_rank_ - 1; axis >= 0; --axis) {
@@ -160,24 +174,24 @@ class IndexLowering {
     return {offset, b.boolean(true)};
   }
 
-  Place place_by_axes(int parameter, std::span<const Value> indices, Builder& b) {
+  Element locate_by_axes(int parameter, std::span<const Value> indices, Builder& b) {
     const Parameter& tensor = kernel_.parameters[parameter];
-    Place place{b.integer(0), b.boolean(true)};
+    Element element{b.integer(0), b.boolean(true)};
     for (std::size_t axis = 0; axis < indices.size(); ++axis) {
       Value index = b.cast(indices[axis], DType::i64);
       const Value extent = extent_of(tensor, axis, b);
       // As unsigned, a negative index is too large as well.
       const Value inside =
           b.apply(Opcode::less, {b.cast(index, DType::u64), b.cast(extent, DType::u64)});
-      place.mask = b.apply(Opcode::logical_and, {place.mask, inside});
+      element.mask = b.apply(Opcode::logical_and, {element.mask, inside});
       if (tensor.kind == Parameter::Kind::scratch) {
-        place.offset = b.apply(Opcode::multiply, {place.offset, extent});
+        element.offset = b.apply(Opcode::multiply, {element.offset, extent});
       } else {
         index = b.apply(Opcode::multiply, {index, stride(parameter, static_cast<int>(axis))});
       }
-      place.offset = b.apply(Opcode::add, {place.offset, index});
+      element.offset = b.apply(Opcode::add, {element.offset, index});
     }
-    return place;
+    return element;
   }
 
   Value extent_of(const Parameter& tensor, std::size_t axis, Builder& b) const {

@@ -1,19 +1,31 @@
 #include "ir/passes/lower_tile_access.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 namespace kiln::ir {
 namespace {
+
+using Obstacle = AccessPattern::Obstacle;
 
 class TileLowering {
  public:
   TileLowering(Kernel& kernel, const IndexAnalysis& analysis, const Op& op,
                std::span<const AxisAccess> axes, Builder& builder)
-      : kernel_(kernel), analysis_(analysis), op_(op), axes_(axes), b_(builder) {}
+      : kernel_(kernel),
+        analysis_(analysis),
+        op_(op),
+        axes_(axes.begin(), axes.end()),
+        b_(builder) {}
 
   void lower(const Specialization::Argument& layout) {
+    for (AxisAccess& axis : axes_) {
+      // An index need not be widened, which could hide its steps.
+      const Value narrow = analysis_.uncast(axis.index);
+      if (kernel_.dtype(narrow) == DType::i32) axis.index = narrow;
+    }
     const Value where = op_.is_masked ? op_.operands[axes_.size()] : b_.boolean(true);
-    const Value where_is_whole = or_false(analysis_.holds_throughout(where, b_));
+    const Value where_is_whole = or_false(analysis_.is_uniformly(where, true, b_));
     mask_ = where;
     is_whole_ = where_is_whole;
     offset_ = b_.integer(0);
@@ -24,10 +36,9 @@ class TileLowering {
       }
     }
     const bool is_load = op_.code == Opcode::load;
-    const int run = layout.is_aligned && kernel_.shape(where).columns == 1 ? run_of_columns() : 1;
-    const int row_axis = (is_load || op_.is_atomic) && run > 1 ? find_row_axis() : -1;
+    const AccessPattern pattern = find_pattern(layout);
     std::vector<Value> operands{kernel_.parameters[op_.parameter].value, offset_, mask_, is_whole_};
-    if (row_axis >= 0) {
+    if (pattern.row_axis >= 0) {
       operands.insert(operands.end(), {where, where_is_whole});
       for (const AxisAccess& axis : axes_) operands.push_back(corner_of(axis));
     }
@@ -40,11 +51,8 @@ class TileLowering {
     access.results = op_.results;
     access.parameter = op_.parameter;
     access.is_atomic = op_.is_atomic;
-    access.run = run;
-    access.row_axis = row_axis;
-    if (row_axis >= 0) access.box_rows = analysis_.counting_rows(axes_[row_axis].index);
-    access.has_adjacent_columns =
-        (layout.has_unit_stride || layout.is_aligned) && has_adjacent_columns();
+    access.combiner = op_.combiner;
+    access.pattern = pattern;
     if (!is_narrower) return;
     const Value narrow = kernel_.new_value(kernel_.type(op_.result()));
     const auto [rows, columns] = kernel_.shape(op_.result());
@@ -55,6 +63,11 @@ class TileLowering {
   }
 
  private:
+  /// The elements in 16 bytes.
+  [[nodiscard]] int vector() const {
+    return 16 / static_cast<int>(size_of(kernel_.parameters[op_.parameter].type.dtype));
+  }
+
   Value or_false(std::optional<Value> value) { return value ? *value : b_.boolean(false); }
   Value both(Value a, Value b) { return b_.apply(Opcode::logical_and, {a, b}); }
 
@@ -79,50 +92,108 @@ class TileLowering {
         {offset_, b_.apply(Opcode::multiply, {b_.cast(axis.index, DType::i64), axis.stride})});
   }
 
-  [[nodiscard]] bool has_adjacent_columns() const {
-    const auto is_same_across = [&](const AxisAccess& axis) {
-      return kernel_.shape(axis.index).columns == 1;
+  /// A signed index that has wrapped is negative, and so outside the tensor either way.
+  [[nodiscard]] bool is_regular(Value index) const {
+    return !analysis_[index].may_wrap || is_signed(kernel_.dtype(index));
+  }
+
+  /// Whether only the last index changes in that direction, and by one.
+  [[nodiscard]] bool is_adjacent(AxisFacts IndexFacts::* along) const {
+    const auto is_level = [&](const AxisAccess& axis) {
+      return axis.repeats || (analysis_[axis.index].*along).is(0);
     };
-    return !axes_.empty() && !axes_.back().repeats &&
-           analysis_.slope(axes_.back().index) == Slope{0, 1} &&
-           std::all_of(axes_.begin(), axes_.end() - 1, is_same_across);
+    return !axes_.empty() && !axes_.back().repeats && is_regular(axes_.back().index) &&
+           (analysis_[axes_.back().index].*along).is(1) &&
+           std::all_of(axes_.begin(), axes_.end() - 1, is_level);
   }
 
-  [[nodiscard]] int run_of_columns() const {
-    if (!has_adjacent_columns()) return 1;
-    const Value last = axes_.back().index;
-    const int per_vector =
-        16 / static_cast<int>(size_of(kernel_.parameters[op_.parameter].type.dtype));
-    const bool runs =
-        analysis_.alignment(last) >= per_vector && kernel_.shape(last).columns % per_vector == 0;
-    return runs ? per_vector : 1;
+  /// The same, within each aligned vector.
+  [[nodiscard]] bool has_adjacent_groups() const {
+    if (axes_.empty() || axes_.back().repeats || !is_regular(axes_.back().index)) return false;
+    return std::ranges::all_of(axes_, [&](const AxisAccess& axis) {
+      const AxisFacts across = analysis_[axis.index].across;
+      return axis.repeats ||
+             (across.length % vector() == 0 && across.step == (&axis == &axes_.back() ? 1 : 0));
+    });
   }
 
-  [[nodiscard]] int find_row_axis() const {
-    const Parameter& tensor = kernel_.parameters[op_.parameter];
+  /// The `where`, if there is one.
+  [[nodiscard]] std::span<const Value> conditions() const {
+    return std::span(op_.operands).subspan(axes_.size(), op_.is_masked ? 1 : 0);
+  }
 
-    int found = -1;
-    for (std::size_t axis = 0; axis + 1 < axes_.size(); ++axis) {
-      if (tensor.kind != Parameter::Kind::scratch && tensor.axes[axis].broadcasts) return -1;
-      if (!kernel_.shape(axes_[axis].index).is_tile()) continue;
-      if (found >= 0 || analysis_.counting_rows(axes_[axis].index) == 0) return -1;
-      found = static_cast<int>(axis);
+  /// The length of the groups of columns over which none of the values changes.
+  [[nodiscard]] std::int64_t level_columns(std::span<const Value> values) const {
+    std::int64_t length = 0;
+    for (const Value value : values) {
+      const AxisFacts across = analysis_[value].across;
+      length = std::gcd(length, across.step == 0 ? across.length : 1);
     }
-    return found;
+    return length;
+  }
+
+  [[nodiscard]] Obstacle find_obstacle(const Specialization::Argument& layout) const {
+    if (!has_adjacent_groups()) return Obstacle::scattered;
+    if (!layout.is_aligned) return Obstacle::layout;
+    const Value last = axes_.back().index;
+    if (analysis_[last].across.divisor % vector() != 0) return Obstacle::start;
+    if (kernel_.shape(last).columns % vector() != 0) return Obstacle::length;
+    return level_columns(conditions()) % vector() == 0 ? Obstacle::none : Obstacle::mask;
+  }
+
+  [[nodiscard]] AccessPattern find_pattern(const Specialization::Argument& layout) const {
+    const Shape shape = kernel_.shape_of_all(op_.operands);
+    AccessPattern pattern{.obstacle = find_obstacle(layout)};
+    if (pattern.obstacle == Obstacle::none) pattern.vector = vector();
+    pattern.has_adjacent_columns = layout.has_unit_stride && is_adjacent(&IndexFacts::across);
+    pattern.has_adjacent_rows = layout.has_unit_stride && is_adjacent(&IndexFacts::down);
+    pattern.equal_columns = static_cast<int>(std::gcd(
+        std::gcd(level_columns(indices_of(op_)), level_columns(conditions())), shape.columns));
+    if (pattern.obstacle == Obstacle::none || pattern.obstacle == Obstacle::mask)
+      find_boxes(pattern);
+    return pattern;
+  }
+
+  void find_boxes(AccessPattern& pattern) const {
+    const Parameter& tensor = kernel_.parameters[op_.parameter];
+    if (!pattern.has_adjacent_columns || !analysis_[axes_.back().index].down.is(0)) return;
+    AccessPattern boxed = pattern;
+    for (std::size_t axis = 0; axis + 1 < axes_.size(); ++axis) {
+      if (tensor.kind != Parameter::Kind::scratch && tensor.axes[axis].broadcasts) return;
+      const Value index = axes_[axis].index;
+      const AxisFacts down = analysis_[index].down;
+      const int rows = kernel_.shape(index).rows;
+      if (down.is(0)) continue;
+      if (boxed.row_axis >= 0 || !is_regular(index) || size_of(kernel_.dtype(index)) < 4) return;
+      boxed.row_axis = static_cast<int>(axis);
+      if (down.counts_groups && rows % down.length == 0) {
+        boxed.equal_rows = static_cast<int>(down.length);
+        boxed.box_rows = rows / boxed.equal_rows;
+      } else if (down.step == 1) {
+        boxed.box_rows = static_cast<int>(std::gcd(down.length, rows));
+      } else {
+        return;
+      }
+    }
+    pattern = boxed;
   }
 
   Value corner_of(const AxisAccess& axis) {
-    if (!analysis_.slope(axis.index)) return axis.index;
-    const Value first = analysis_.first(axis.index, b_);
+    const AxisFacts down = analysis_[axis.index].down;
+    const bool is_one_box = down.length == 0 || down.counts_groups;
+    const Value first =
+        analysis_.part_of(axis.index, {is_one_box ? std::optional(0) : std::nullopt, 0}, b_);
     if (kernel_.dtype(first) == DType::i32) return first;
-    const Value above = b_.apply(Opcode::max, {b_.cast(first, DType::i64), b_.integer(-1)});
-    return b_.cast(b_.apply(Opcode::min, {above, b_.integer(highest(DType::i32))}), DType::i32);
+    // An aligned tensor ends before the largest i32. The limits are aligned too.
+    const Value above = b_.apply(Opcode::max, {b_.cast(first, DType::i64), b_.integer(-(1 << 30))});
+    const WideInt most = highest(DType::i32) - (&axis == &axes_.back() ? vector() - 1 : 0);
+    return b_.cast(b_.apply(Opcode::min, {above, b_.integer(most)}), DType::i32);
   }
 
   Kernel& kernel_;
   const IndexAnalysis& analysis_;
   const Op& op_;
-  std::span<const AxisAccess> axes_;
+  std::vector<AxisAccess> axes_;
   Builder& b_;
   Value offset_ = no_value, mask_ = no_value, is_whole_ = no_value;
 };

@@ -11,40 +11,80 @@ namespace kiln::ir {
 /// that live on the device. Every later pass needs this one.
 Kernel specialize(Kernel kernel, const Specialization& specialization);
 
+/// Replaces `rows_of` and `columns_of` by constants, and folds what follows from them. Needs
+/// constants folded.
+Kernel answer_shape_queries(Kernel kernel);
+
 /// Gives each value of a grid its shape, makes what loops and branches pass on agree in shape, and
 /// reads the schedule. Needs constants folded. Throws CompileError for shapes that do not fit.
 Kernel infer_shapes(Kernel kernel);
 
-/// Drops `print` and `assert`, and any `require` on a scalar that only the device can read.
+/// Drops `print` and `assert`.
 Kernel remove_debugging(Kernel kernel);
 
-/// Leaves each grid one index, from which its body works out the others.
-Kernel flatten_grids(Kernel kernel);
+/// Does 16-bit arithmetic in f32, so that the back ends only convert between the two.
+Kernel widen_halves(Kernel kernel);
 
-/// Skips each `select` by `row_max(x) > bound` while no row has such a rise, as in most steps of an
-/// online softmax. `any_above(x, factor, bound)` tells whether some place has x * factor > bound,
-/// for a positive factor. Each warp may answer it for its own rows, so this pass is for GPUs.
-Kernel guard_rises(Kernel kernel);
+/// Puts the body of each `while` of a grid under an `if` on its condition. To end the loop early
+/// then changes no result, so later passes may treat it as any other loop.
+Kernel guard_while_loops(Kernel kernel);
 
-/// Carries a positive scalar factor of a tile past masks and row maxima, into the multiply-add that
-/// uses the tile, where it costs nothing. This rounds differently, so it is only for tiles computed
-/// from a `dot`, whose last bits differ between targets anyway.
-Kernel defer_scales(Kernel kernel);
+/// Turns each `scatter_add` into gathers and sums, which add in the same order in every run.
+Kernel expand_scatters(Kernel kernel, const Specialization& specialization);
 
-/// Skips a `select` by a comparison of index tiles wherever their ranges show that it holds
-/// throughout, so that a mask costs only at a tile's edge.
-Kernel guard_masks(Kernel kernel);
+/// In a grid, turns each integer that a loop advances evenly into `first + i * step`. Loops and
+/// branches pass on a scalar offset in place of a tile of indices that they only shift, and a
+/// branch that only chooses between other such tiles becomes selects.
+Kernel expose_indices(Kernel kernel);
+
+/// Decides each `approximable` of a grid, and with `has_fast_divide` each division of a tile. They
+/// may be approximate where the value comes from a 16-bit dot, or only ends as a 16-bit float.
+Kernel choose_approximations(Kernel kernel, bool has_fast_divide);
+
+/// Gives a grid's arithmetic one spelling, so that later passes need know no other: see
+/// canonical_rules.hpp. Needs dead code removed.
+Kernel canonicalize(Kernel kernel, const Specialization& specialization);
+
+/// Folds a constant factor near 1, such as an exponent's log2(e), into the scale of a 16-bit dot,
+/// through the differences, maxima, masks and loop variables between them. Needs canonical form.
+Kernel fold_factors(Kernel kernel);
+
+/// Moves a tile's scalar factor outward past selects, branches and, if it is visibly positive,
+/// masks and row maxima, into the multiply-add that uses the tile. That rounds differently, so it
+/// is only for tiles computed from a dot. Needs canonical form.
+Kernel reassociate(Kernel kernel);
+
+/// Where a loop of a grid does nothing unless a condition on its index holds, moves that condition
+/// into the loop's bounds. Needs canonical form.
+Kernel narrow_loops(Kernel kernel, const Specialization& specialization);
+
+/// Uses the ranges of a grid's integers: works tiles out in i32 where they fit, divides by
+/// shifting, and drops the comparisons, clamps and roundings that change nothing, and the masks
+/// that only repeat a tensor's bounds. Needs canonical form.
+Kernel simplify_indices(Kernel kernel, const Specialization& specialization);
+
+/// Drops a clamp such as `rows % m` if it changes only rows or columns that are never stored,
+/// because they lie outside the output. Needs canonical form.
+Kernel drop_clamps(Kernel kernel, const Specialization& specialization);
+
+/// Moves out of a loop the reductions that it does not change.
+Kernel hoist_reductions(Kernel kernel);
+
+/// Skips a `select` by comparisons of indices wherever their ranges show that they hold throughout,
+/// so that a mask costs only at a tile's edge. For a GPU, such a comparison becomes
+/// `columns_below(start, limit)`: whether start + column < limit, or <= with the flag, exactly.
+Kernel guard_masks(Kernel kernel, const Specialization& specialization);
 
 /// Turns each load and store into a stream access, or into a read or write with an offset and a
 /// bounds check.
 Kernel lower_indexing(Kernel kernel, const Specialization& specialization);
 
+/// Leaves each grid one index, from which its body works out the others.
+Kernel flatten_grids(Kernel kernel);
+
 /// Divides a 32-bit integer of a stage by one that the host knows through a multiplication, whose
 /// factor the host works out. A GPU has no divider, and a program starts by taking its index apart.
 Kernel multiply_for_divisions(Kernel kernel);
-
-/// Does 16-bit arithmetic in f32, so that the back ends only convert between the two.
-Kernel widen_halves(Kernel kernel);
 
 /// Folds constants and branches on them, and merges equal expressions. No float result changes.
 Kernel simplify(Kernel kernel);
@@ -58,8 +98,9 @@ Kernel group_streams(Kernel kernel);
 
 Kernel remove_dead_code(Kernel kernel);
 
-/// Moves the tiles that only one arm of a branch uses into that arm. Needs dead code removed.
-Kernel sink_into_branches(Kernel kernel);
+/// Moves the tiles that only one arm of a branch uses into that arm, but into one that has a dot
+/// only with `joins_dots`. Needs dead code removed.
+Kernel sink_into_branches(Kernel kernel, bool joins_dots = false);
 
 /// Throws CompileError if a tensor that the call leaves out is still read or written.
 void check_absent_tensors(const Kernel& kernel, const Specialization& specialization);

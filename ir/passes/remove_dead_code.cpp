@@ -32,7 +32,8 @@ class Sweeper {
     std::erase_if(block.ops, [&](const Op& op) { return !is_needed(op); });
     for (Op& op : block.ops) {
       for (Block& inner : op.blocks) sweep(inner);
-      if (op.code != Opcode::branch && op.code != Opcode::loop) continue;
+      if (op.block_size > 0) drop_unused_blocks(op);
+      if (op.code != Opcode::branch && op.code != Opcode::loop && !op.is_atomic) continue;
       for (auto i = std::ssize(op.results); i-- > 0;) {
         if (!is_carried(op, i)) drop_result(op, i);
       }
@@ -49,13 +50,25 @@ class Sweeper {
   // Every stage stays, with all its reductions, so that the dtype groups of a list agree on them.
   [[nodiscard]] bool is_needed(const Op& op) const {
     if (op.code == Opcode::scratch) return is_live_[kernel_.parameters[op.parameter].value];
-    return is_stage(op) || has_effect(op) ||
+    return is_stage(op) || op.code == Opcode::role || op.code == Opcode::programs ||
+           has_effect(op) ||
            std::any_of(op.results.begin(), op.results.end(), [&](Value v) { return is_live_[v]; });
   }
 
   [[nodiscard]] bool is_carried(const Op& op, std::size_t i) const {
     return is_live_[op.results[i]] ||
            (op.code == Opcode::loop && is_live_[op.blocks[0].arguments[i + 1]]);
+  }
+
+  /// Blocks constrain how threads share the elements, so a stage that ignores them loses them.
+  void drop_unused_blocks(Op& each) const {
+    std::vector<Value>& indices = each.blocks[0].arguments;
+    const auto is_collective = [](const Op& op) {
+      return is_block_reduction(op.code) || op.code == Opcode::barrier;
+    };
+    if (is_live_[indices.back()] || contains(each, is_collective)) return;
+    indices.pop_back();
+    each.block_size = 0;
   }
 
   void keep(Value value) {
@@ -74,6 +87,9 @@ class Sweeper {
     if (!marked_.insert(&op).second) return;
     const std::size_t own = op.code == Opcode::loop ? 2 : op.operands.size();
     for (const Value operand : std::span(op.operands).first(own)) keep(operand);
+    if (op.is_while) keep(LoopView{op}.condition());
+    if (op.code == Opcode::load || op.code == Opcode::store)
+      keep(kernel_.parameters[op.parameter].value);
     if (is_stage(op)) std::ranges::for_each(op.results, [&](Value result) { keep(result); });
     for (const Block& inner : op.blocks) mark(inner);
   }

@@ -45,7 +45,9 @@ class Simplifier {
       }
       if (op.code == Opcode::require && is(op.operands[0], 1)) continue;
       for (Block& inner : op.blocks) simplify(inner);
-      if (!is_arithmetic(op.code) || !merge(op)) kept.push_back(std::move(op));
+      const bool may_merge = is_arithmetic(op.code) || is_reduction(op.code) ||
+                             is_tile_index(op.code) || op.code == Opcode::gather;
+      if (!may_merge || !merge(op)) kept.push_back(std::move(op));
     }
   }
 
@@ -67,8 +69,10 @@ class Simplifier {
     return !is_new;
   }
 
-  /// A tile times 0 is a tile still. A `select` on a constant has the shape of what it selects.
+  /// A tile times 0 is a tile still. Until shapes have been inferred, a `select` on a constant has
+  /// the shape of what it selects.
   [[nodiscard]] bool keeps_shape(const Op& op, Value same) const {
+    if (kernel_.shape(same) != kernel_.shape(op.result())) return false;
     if (!dependences_ || (op.code == Opcode::select && constants_[op.operands[0]])) return true;
     return std::none_of(op.operands.begin(), op.operands.end(), [&](Value other) {
       return other != same && !constants_[other] && (*dependences_)[other].on(Dependence::element);
@@ -81,7 +85,7 @@ class Simplifier {
   }
 
   void fold(Op& op) const {
-    if (op.operands.empty()) return;
+    if (op.operands.empty() || !is_arithmetic(op.code)) return;
     std::array<std::uint64_t, 3> bits{};
     for (std::size_t i = 0; i < op.operands.size(); ++i) {
       const std::optional<std::uint64_t>& constant = constants_[op.operands[i]];

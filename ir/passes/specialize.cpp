@@ -12,6 +12,10 @@ void answer_for_target(Kernel& kernel, const Specialization& specialization) {
     if (info(op.code).nature != Nature::target) return false;
     if (op.code == Opcode::tunable) {
       builder.add(Opcode::cast, DType::i32, {op.operands[0]});
+    } else if (op.code == Opcode::target_has_warps) {
+      builder.boolean(specialization.sm != 0);
+    } else if (op.code == Opcode::target_has_wgmma) {
+      builder.boolean(specialization.has_wgmma);
     } else if (op.code != Opcode::target_processors) {
       builder.integer(
           op.code == Opcode::target_sm ? specialization.sm : specialization.shared_bytes,
@@ -22,6 +26,18 @@ void answer_for_target(Kernel& kernel, const Specialization& specialization) {
       builder.add(Opcode::cast, DType::i32,
                   {kernel.new_input(DType::i32, "processors", {.kind = Input::Kind::processors})});
     }
+    builder.rename_last(op.result());
+    return true;
+  });
+}
+
+void read_strides(Kernel& kernel) {
+  rewrite(kernel, kernel.body, [&](const Op& op, Builder& builder) {
+    if (op.code != Opcode::is_expanded) return false;
+    const auto axis = static_cast<int>(op.literal.bits);
+    const Value stride =
+        kernel.new_input(DType::i64, "step", {no_value, Input::Kind::stride, op.parameter, axis});
+    builder.apply(Opcode::equal, {stride, builder.integer(0)});
     builder.rename_last(op.result());
     return true;
   });
@@ -70,6 +86,7 @@ Kernel specialize(Kernel kernel, const Specialization& specialization) {
   for (Parameter& parameter : kernel.parameters) parameter.type = parameter.type.in(types);
   kernel.type_variables.clear();
   walk(kernel.body, [&](Op& op) {
+    if (op.code == Opcode::distinct) op.code = Opcode::cast;
     if (op.code != Opcode::same_type && op.code != Opcode::present) return;
     const bool holds = op.code == Opcode::present
                            ? specialization.arguments[op.parameter].is_present
@@ -77,6 +94,7 @@ Kernel specialize(Kernel kernel, const Specialization& specialization) {
     op = {.results = op.results, .location = op.location, .literal = {DType::boolean, holds}};
   });
   answer_for_target(kernel, specialization);
+  read_strides(kernel);
   bind_arguments(kernel, specialization);
   return kernel;
 }

@@ -20,19 +20,6 @@ std::vector<Value> captures_of(Block& body) {
   return captures;
 }
 
-/// What the requirements, and the sizes of stages and scratch, are worked out from.
-std::set<Value> wanted_by_host(const std::vector<Op>& ops) {
-  std::set<Value> wanted;
-  for (const Op& op : std::views::reverse(ops)) {
-    if (is_stage(op) || op.code == Opcode::require || op.code == Opcode::scratch) {
-      wanted.insert(op.operands.begin(), op.operands.end());
-    } else if (std::ranges::any_of(op.results, [&](Value v) { return wanted.contains(v); })) {
-      for (const Value value : ir::captures_of(op)) wanted.insert(value);
-    }
-  }
-  return wanted;
-}
-
 class Splitter {
  public:
   explicit Splitter(Kernel kernel) : program_{std::move(kernel)}, dependences_(program_.kernel) {
@@ -61,8 +48,31 @@ class Splitter {
     return value;
   }
 
+  /// Whether it is a `require`, or control flow around some, that reads nothing from the device.
+  [[nodiscard]] bool is_host_check(const Op& op) const {
+    const auto needs_device = [](const Op& inner) {
+      return inner.parameter >= 0 || is_stage(inner);
+    };
+    return has_requirement(op) && !contains(op, needs_device) &&
+           !dependences_.of_all(ir::captures_of(op)).on(Dependence::memory);
+  }
+
+  /// What the host's checks, and the sizes of stages and scratch, are worked out from.
+  [[nodiscard]] std::set<Value> wanted_by_host(const std::vector<Op>& ops) const {
+    std::set<Value> wanted;
+    for (const Op& op : std::views::reverse(ops)) {
+      if (is_stage(op) || op.code == Opcode::scratch) {
+        wanted.insert(op.operands.begin(), op.operands.end());
+      } else if (is_host_check(op) ||
+                 std::ranges::any_of(op.results, [&](Value v) { return wanted.contains(v); })) {
+        for (const Value value : ir::captures_of(op)) wanted.insert(value);
+      }
+    }
+    return wanted;
+  }
+
   [[nodiscard]] bool runs_on_host(const Op& op) const {
-    if (op.code == Opcode::require || op.code == Opcode::scratch) return true;
+    if (is_host_check(op) || op.code == Opcode::scratch) return true;
     const std::vector<Value> needs = ir::captures_of(op);
     return is_pure(op) && std::none_of(needs.begin(), needs.end(),
                                        [&](Value v) { return on_device_.contains(v); });
@@ -110,14 +120,23 @@ class Splitter {
       on_device_.insert(op.results.begin(), op.results.end());
       if (is_stage(op)) {
         add_parallel_stage(std::move(op));
-      } else {
-        stages().back().body.ops.push_back(std::move(op));
+        continue;
       }
+      // Nothing is stored until every member's checks have passed, which takes another launch.
+      if (stages().back().has_checks() && writes_argument(kernel(), op))
+        stages().push_back({.number = stages().back().number});
+      append(stages().back(), std::move(op));
     }
   }
 
+  void append(Stage& stage, Op op) {
+    if (has_requirement(op) && !stage.has_checks())
+      stage.checked_member = add_input(Input::Kind::member, 0, DType::i64, "checked_member");
+    stage.body.ops.push_back(std::move(op));
+  }
+
   void add_parallel_stage(Op op) {
-    Stage stage{.number = static_cast<int>(stages().size())};
+    Stage stage{.number = stages().back().number + 1};
     Stage next{.number = stage.number + 1};
     if (!op.results.empty()) {
       stage.words_per_chunk = next.words_per_chunk = static_cast<int>(op.results.size());
@@ -130,7 +149,7 @@ class Splitter {
     for (int i = 0; i < next.words_per_chunk; ++i) {
       next.totals.push_back({op.results[i], op.combiners[i], i});
     }
-    stage.body.ops.push_back(std::move(op));
+    append(stage, std::move(op));
     stages().push_back(std::move(stage));
     stages().push_back(std::move(next));
   }
@@ -160,7 +179,7 @@ class Splitter {
   void close_over_captures(Stage& stage) {
     std::vector<Op> head;
     Builder builder(kernel(), head, kernel().location);
-    std::set<Value> inputs{stage.partials, stage.partial_count};
+    std::set<Value> inputs{stage.partials, stage.partial_count, stage.checked_member};
     inputs.erase(no_value);
     for (const Value value : captures_of(stage.body)) {
       const auto is_this = [&](const Total& total) { return total.value == value; };
@@ -187,7 +206,7 @@ class Splitter {
   [[nodiscard]] bool is_per_member(Value value) const {
     const auto added = added_.find(value);
     if (added == added_.end()) return dependences_[value].on(Dependence::member);
-    return added->second == Input::Kind::slots || added->second == Input::Kind::member_partials;
+    return added->second != Input::Kind::partials && added->second != Input::Kind::partial_count;
   }
 
   Program program_;

@@ -3,8 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <limits>
+#include <utility>
 
 #include "ir/limits.hpp"
 #include "kiln/detail/text.hpp"
@@ -15,7 +17,10 @@ namespace {
 constexpr int tightest = 100;
 
 const OpcodeInfo* operator_of(const Token& token, Notation notation) {
-  return token.kind == Token::Kind::symbol ? find_opcode(notation, token.text) : nullptr;
+  // Most symbols are punctuation, which need not be looked up.
+  const bool may_be_one = token.kind == Token::Kind::symbol &&
+                          std::string_view("()[]{},").find(token.text[0]) == std::string_view::npos;
+  return may_be_one ? find_opcode(notation, token.text) : nullptr;
 }
 
 }  // namespace
@@ -33,24 +38,9 @@ void Nesting::deepen(Location where) {
   ++levels_;
 }
 
-const Token& ExpressionParser::peek(std::size_t ahead) const {
-  return tokens_[std::min(position_ + ahead, tokens_.size() - 1)];
-}
-
-const Token& ExpressionParser::advance() {
-  const Token& token = peek();
-  if (token.kind != Token::Kind::end) ++position_;
-  return token;
-}
-
-bool ExpressionParser::at(std::string_view text) const {
-  return peek().kind != Token::Kind::string && peek().text == text;
-}
-
-bool ExpressionParser::accept(std::string_view text) {
-  if (!at(text)) return false;
-  advance();
-  return true;
+Token ExpressionParser::advance() {
+  last_ = next_.location;
+  return std::exchange(next_, std::exchange(after_next_, lexer_.next()));
 }
 
 void ExpressionParser::expect(std::string_view text) {
@@ -68,13 +58,31 @@ void ExpressionParser::expected(std::string_view what) const {
 
 Name ExpressionParser::name(std::string_view what) {
   if (peek().kind != Token::Kind::name) expected(what);
-  const Token& token = advance();
+  const Token token = advance();
   return {token.text, token.location};
 }
 
+bool ExpressionParser::accept_while() {
+  if (!at("while")) return false;
+  if (after_next_.kind != Token::Kind::symbol) return accept("while");
+  constexpr std::array assigning{"=", "+=", "-=", "*=", "/=", ",", "[", "."};
+  if (std::ranges::count(assigning, after_next_.text) > 0) return false;
+  if (after_next_.text != "(") return accept("while");
+  // No statement after a call starts as a block or the rest of a condition does.
+  Lexer ahead = lexer_;
+  Token token = ahead.next();
+  for (int depth = 1; depth > 0 && token.kind != Token::Kind::end; token = ahead.next()) {
+    if (token.kind != Token::Kind::symbol) continue;
+    depth += (token.text == "(" ? 1 : 0) - (token.text == ")" ? 1 : 0);
+  }
+  const bool goes_on = token.kind == Token::Kind::symbol &&
+                       (token.text == "{" || token.text == "[" || token.text == "." ||
+                        operator_of(token, Notation::infix) != nullptr);
+  return goes_on && accept("while");
+}
+
 Location ExpressionParser::since(Location first) const {
-  const Location last = tokens_[position_ - 1].location;
-  first.length = last.offset + last.length - first.offset;
+  first.length = last_.offset + last_.length - first.offset;
   return first;
 }
 
@@ -97,6 +105,7 @@ Expression ExpressionParser::expression(int lowest_precedence) {
     }
     nesting.deepen(where);
     Expression joined{.kind = Expression::Kind::operation, .code = infix->code};
+    joined.operands.reserve(2);
     joined.operands.push_back(std::move(left));
     joined.operands.push_back(expression(infix->precedence + 1));
     joined.location = since(start);
@@ -123,10 +132,40 @@ Expression ExpressionParser::prefixed() {
 
 Expression ExpressionParser::primary() {
   if (peek().kind == Token::Kind::number) return number();
+  const Location start = peek().location;
+  Expression result = atom();
+  std::optional<Nesting> nesting;
+  while (at(".") || at("(") || at("[")) {
+    const std::string_view opening = advance().text;
+    if (opening == "." || result.kind != Expression::Kind::name) {
+      nesting ? nesting->deepen(start) : void(nesting.emplace(depth_, limits::nesting, start));
+      const std::string_view last_name = result.name;
+      result = {.name = last_name, .subject = std::make_shared<Expression>(std::move(result))};
+    }
+    if (opening == ".") {
+      result.kind = Expression::Kind::field;
+      result.name = name("a field").text;
+    } else if (opening == "(") {
+      arguments(result);
+    } else {
+      indices(result);
+    }
+    result.location = since(start);
+  }
+  return result;
+}
+
+Expression ExpressionParser::atom() {
   Expression result{.location = peek().location};
   if (accept("(")) {
     result = expression();
     expect(")");
+  } else if (at("{") && peek_further().kind == Token::Kind::name) {
+    result = record();
+  } else if (accept("fn")) {
+    result.kind = Expression::Kind::function;
+    result.name = "fn";
+    result.function = std::make_shared<Definition>(anonymous_function(result.location));
   } else if (at("true") || at("false")) {
     result.kind = Expression::Kind::boolean;
     result.literal = WideInt{advance().text == "true" ? 1 : 0};
@@ -137,26 +176,64 @@ Expression ExpressionParser::primary() {
   } else {
     result.kind = Expression::Kind::name;
     result.name = name("a value").text;
-    if (at("(") || at("[")) {
-      const bool is_call = advance().text == "(";
-      result.kind = is_call ? Expression::Kind::call : Expression::Kind::index;
-      std::optional<Expression> mask;
-      result.operands = list_until(is_call ? ")" : "]", [&] {
-        if (mask) expected("']'");
-        Expression operand = expression();
-        if (!is_call && accept("where")) mask = expression();
-        return operand;
-      });
-      result.is_masked = mask.has_value();
-      if (mask) result.operands.push_back(std::move(*mask));
-      result.location = since(result.location);
-    }
   }
   return result;
 }
 
+/// `value`, or `label = value`.
+Expression ExpressionParser::labelled() {
+  const bool has_label = peek().kind == Token::Kind::name && peek_further().text == "=" &&
+                         peek_further().kind == Token::Kind::symbol;
+  if (!has_label) return expression();
+  const std::string_view label = advance().text;
+  advance();
+  Expression value = expression();
+  value.label = label;
+  return value;
+}
+
+Expression ExpressionParser::record() {
+  Expression result{.kind = Expression::Kind::record, .location = advance().location};
+  result.operands = list_until("}", [&] {
+    Expression field = labelled();
+    const bool names_itself =
+        field.kind == Expression::Kind::name || field.kind == Expression::Kind::field;
+    if (field.label.empty() && !names_itself)
+      fail(field.location, "a field needs a name", "write it as: {name = value}");
+    if (field.label.empty()) field.label = field.name;
+    return field;
+  });
+  result.location = since(result.location);
+  return result;
+}
+
+void ExpressionParser::arguments(Expression& call) {
+  call.kind = Expression::Kind::call;
+  bool are_named = false;
+  call.operands = list_until(")", [&] {
+    Expression argument = labelled();
+    if (are_named && argument.label.empty())
+      fail(argument.location, "an argument that follows a named one needs a name too");
+    are_named = !argument.label.empty();
+    return argument;
+  });
+}
+
+void ExpressionParser::indices(Expression& access) {
+  access.kind = Expression::Kind::index;
+  std::optional<Expression> mask;
+  access.operands = list_until("]", [&] {
+    if (mask) expected("']'");
+    Expression index = expression();
+    if (accept("where")) mask = expression();
+    return index;
+  });
+  access.is_masked = mask.has_value();
+  if (mask) access.operands.push_back(std::move(*mask));
+}
+
 Expression ExpressionParser::number() {
-  const Token& token = advance();
+  const Token token = advance();
   std::string text(token.text);
   std::erase(text, '_');
   const bool is_hex = text.starts_with("0x");

@@ -27,14 +27,29 @@ class Nesting {
 
 class ExpressionParser {
  public:
-  explicit ExpressionParser(const SourceFile& file) : tokens_(tokenize(file)) {}
+  explicit ExpressionParser(const SourceFile& file)
+      : lexer_(file), next_(lexer_.next()), after_next_(lexer_.next()) {}
+
+  ExpressionParser(const ExpressionParser&) = delete;
+  ExpressionParser& operator=(const ExpressionParser&) = delete;
+  virtual ~ExpressionParser() = default;
 
  protected:
-  [[nodiscard]] const Token& peek(std::size_t ahead = 0) const;
-  const Token& advance();
+  [[nodiscard]] const Token& peek() const { return next_; }
+  [[nodiscard]] const Token& peek_further() const { return after_next_; }
+  Token advance();
   /// Whether the next token is this symbol or word.
-  [[nodiscard]] bool at(std::string_view text) const;
-  bool accept(std::string_view text);
+  [[nodiscard]] bool at(std::string_view text) const {
+    return next_.text == text && next_.kind != Token::Kind::string;
+  }
+  bool accept(std::string_view text) {
+    if (!at(text)) return false;
+    advance();
+    return true;
+  }
+  /// Takes a `while` that opens a loop. The word is not reserved, so it may also be a name that a
+  /// statement assigns or calls.
+  bool accept_while();
   void expect(std::string_view text);
   [[noreturn]] void expected(std::string_view what) const;
   Name name(std::string_view what);
@@ -57,13 +72,21 @@ class ExpressionParser {
   Expression expression(int lowest_precedence = 1);
   std::vector<Expression> expressions();
   Expression primary();
+  /// What follows the `fn` of a function without a name.
+  virtual Definition anonymous_function(Location keyword) = 0;
 
  private:
+  Expression atom();
+  Expression labelled();
+  Expression record();
+  void arguments(Expression& call);
+  void indices(Expression& access);
   Expression prefixed();
   Expression number();
 
-  std::vector<Token> tokens_;
-  std::size_t position_ = 0;
+  Lexer lexer_;
+  Token next_, after_next_;
+  Location last_;
   int depth_ = 0;
 };
 

@@ -21,6 +21,29 @@ struct Token {
 
 bool is_keyword(std::string_view word);
 
+class Lexer {
+ public:
+  explicit Lexer(const SourceFile& file);
+
+  /// After the file's last token, an `end` each time.
+  Token next();
+
+ private:
+  [[nodiscard]] Location here(std::size_t length) const;
+  [[nodiscard]] char at(std::size_t i) const { return i < rest_.size() ? rest_[i] : '\0'; }
+  Token take(Token::Kind kind, std::size_t length);
+  /// Gives the comment that stands directly above what follows.
+  std::string_view skip_space();
+  Token scan();
+  Token word();
+  Token number();
+  Token string();
+
+  const SourceFile& file_;
+  std::string_view rest_;
+  std::uint32_t line_ = 1, line_of_last_token_ = 0;
+};
+
 /// The tokens of the file, and then an `end`.
 std::vector<Token> tokenize(const SourceFile& file);
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <cstdio>
 #include <system_error>
@@ -60,6 +61,36 @@ const Module::Symbol* own_symbol(const Module* module, std::string_view name) {
   return found == module->symbols.end() ? nullptr : &found->second;
 }
 
+/// What to write in place of importing a module that the library lacks.
+std::string instead_of_module(std::string_view name) {
+  if (name == "attention_blocks" || name == "attention_options" || name == "attention_schedule") {
+    return "in place of a copy of Kiln 0.1's attention, call `attend(q, k, v, o, score = fn(s, at) "
+           "=> ..., mask = fn(at) => ...)` from `import attention`; see docs/attention.md";
+  }
+  return fmt::format("to import a file, quote its path: import \"{}.kiln\"", name);
+}
+
+struct Prelude {
+  std::shared_ptr<const SourceFile> source;
+  Module module;
+};
+
+/// Every file sees the prelude, and it is longer than most, so the first one is kept for good. Null
+/// if that has another text. There is no lock, which a fork could leave held.
+const Prelude* kept_prelude(std::string_view text) {
+  static constinit std::atomic<const Prelude*> kept = nullptr;
+  const Prelude* first = kept.load();
+  if (first == nullptr) {
+    auto own = std::make_unique<Prelude>();
+    own->source = std::make_shared<const SourceFile>(SourceFile{"math.kiln", std::string(text)});
+    own->module.tree = parse_file(*own->source);
+    if (!own->module.tree.imports.empty()) return nullptr;
+    index_symbols(own->module);
+    if (kept.compare_exchange_strong(first, own.get())) return own.release();
+  }
+  return first->source->text == text ? first : nullptr;
+}
+
 }  // namespace
 
 const Module::Symbol* Module::find(const Name& name) const {
@@ -101,6 +132,10 @@ const Module& ModuleLoader::load_text(SourceFile source) {
 const Module* ModuleLoader::load_library(std::string_view name) {
   const std::optional<std::string_view> text = library_(name);
   if (!text) return nullptr;
+  if (const Prelude* prelude = name == "math" ? kept_prelude(*text) : nullptr) {
+    if (std::ranges::count(sources_, prelude->source) == 0) sources_.push_back(prelude->source);
+    return &prelude->module;
+  }
   return &load(fmt::format("library {}", name), {fmt::format("{}.kiln", name), std::string(*text)},
                std::nullopt);
 }
@@ -111,6 +146,7 @@ const Module& ModuleLoader::load(const std::string& identity, SourceFile source,
   const auto [position, is_new] = modules_.try_emplace(identity);
   Module& module = position->second;
   if (!is_new) return module;
+  if (root_ == nullptr) root_ = &module;
   if (source.text.size() > limits::source_bytes) {
     throw CompileError(fmt::format("{}: error: kernel text may be at most {} bytes long",
                                    detail::printable(source.name), limits::source_bytes));
@@ -128,13 +164,12 @@ const Module& ModuleLoader::load(const std::string& identity, SourceFile source,
 
 const Module& ModuleLoader::resolve(const Import& import, const std::optional<fs::path>& folder) {
   const auto& [text, where] = import.name;
-  if (modules_.size() > limits::files) {
+  if (sources_.size() > limits::files) {
     fail(where, fmt::format("a kernel may draw on at most {} files", limits::files));
   }
   if (!import.is_path) {
     if (const Module* module = load_library(text)) return *module;
-    fail(where, fmt::format("the library has no module '{}'", text),
-         fmt::format("to import a file, quote its path: import \"{}.kiln\"", text));
+    fail(where, fmt::format("the library has no module '{}'", text), instead_of_module(text));
   }
   if (!folder) fail(where, "only a kernel that was loaded from a file can import a file");
   const fs::path path = *folder / text;

@@ -45,6 +45,8 @@ class ModuleLoader {
   /// The text cannot import files, since it has no folder.
   const Module& load_text(SourceFile source);
 
+  /// The one that was loaded first.
+  [[nodiscard]] const Module& root() const { return *root_; }
   [[nodiscard]] const std::vector<std::shared_ptr<const SourceFile>>& sources() const {
     return sources_;
   }
@@ -56,6 +58,7 @@ class ModuleLoader {
   const Module& resolve(const Import& import, const std::optional<std::filesystem::path>& folder);
 
   Library library_;
+  const Module* root_ = nullptr;
   std::map<std::string, Module> modules_;
   std::vector<std::shared_ptr<const SourceFile>> sources_;
 };

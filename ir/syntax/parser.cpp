@@ -7,7 +7,7 @@
 namespace kiln::ir::syntax {
 namespace {
 
-class Parser : ExpressionParser {
+class Parser final : ExpressionParser {
  public:
   using ExpressionParser::ExpressionParser;
 
@@ -23,6 +23,8 @@ class Parser : ExpressionParser {
         result.constants.push_back({constant, expression()});
       } else if (at("fn")) {
         result.functions.push_back(definition());
+      } else if (at("derivative")) {
+        result.derivatives.push_back(definition());
       } else if (at("kernel")) {
         result.kernels.push_back(definition());
       } else if (!accept(";")) {
@@ -35,7 +37,7 @@ class Parser : ExpressionParser {
  private:
   void version() {
     if (peek().kind != Token::Kind::number) expected("the language's version, such as 1");
-    const Token& number = advance();
+    const Token number = advance();
     if (number.text == "1") return;
     fail(number.location, fmt::format("this file is in version {} of the language, but this Kiln "
                                       "reads only version 1; upgrade Kiln",
@@ -44,24 +46,44 @@ class Parser : ExpressionParser {
 
   Import import_target() {
     if (peek().kind != Token::Kind::string) return {name("a library module or a quoted path")};
-    const Token& path = advance();
+    const Token path = advance();
     return {{path.text, path.location}, true};
   }
 
   Definition definition() {
-    const Token& keyword = advance();
-    const bool is_function = keyword.text == "fn";
+    const Token keyword = advance();
+    const bool is_function = keyword.text != "kernel";
     Definition result{.name = name("a name"), .comment = keyword.comment};
-    if (accept("<")) result.type_parameters = list_until(">", [&] { return type_parameter(); });
+    if (is_function || !accept("=")) return rest_of(std::move(result), is_function);
+    expect("derivative");
     expect("(");
-    result.parameters = list_until(")", [&] { return parameter(); });
+    result.primal = name("a kernel");
+    expect(")");
+    return result;
+  }
+
+  Definition anonymous_function(Location keyword) override {
+    return rest_of({.name = {"fn", keyword}}, true);
+  }
+
+  /// All that follows a definition's name.
+  Definition rest_of(Definition result, bool is_function) {
+    if (accept("<")) {
+      result.type_parameters = list_until(">", [&] { return type_parameter(is_function); });
+    }
+    expect("(");
+    result.parameters = list_until(")", [&] { return parameter(is_function); });
     if (is_function && accept("->")) {
       const auto type = [&] { return name("a type"); };
       result.result_types = accept("(") ? list_until(")", type) : std::vector{type()};
     }
+    if (is_function && accept("=>")) {
+      result.results.push_back(expression());
+      return result;
+    }
     expect("{");
     result.body = statements();
-    if (!result.result_types.empty()) {
+    if (!result.result_types.empty() || (is_function && at("return"))) {
       expect("return");
       result.results = expressions();
       accept(";");
@@ -70,7 +92,7 @@ class Parser : ExpressionParser {
     return result;
   }
 
-  TypeParameter type_parameter() {
+  TypeParameter type_parameter(bool is_function) {
     TypeParameter result{name("a type variable")};
     expect(":");
     while (result.allowed == DTypeSet{} || accept("|")) {
@@ -79,23 +101,39 @@ class Parser : ExpressionParser {
       result.allowed = result.allowed | *set;
       advance();
     }
+    if (is_function && accept("=")) {
+      result.for_literals = dtype_named(peek().text);
+      if (!result.for_literals || !result.allowed.contains(*result.for_literals)) {
+        expected("one of the type variable's dtypes");
+      }
+      advance();
+    }
     return result;
   }
 
-  Parameter parameter() {
+  Parameter parameter(bool is_function) {
     Parameter result{.is_constant = accept("const")};
     result.name = name("a parameter");
+    result.type.location = result.name.location;
+    if (!is_function || at(":")) parameter_type(result, is_function);
+    result.is_optional = accept("?");
+    if (accept("=")) result.default_value = expression();
+    return result;
+  }
+
+  void parameter_type(Parameter& result, bool is_function) {
     expect(":");
+    if (is_function && at("fn")) {
+      result.type = {"fn", advance().location};
+      return;
+    }
     result.is_each = accept("each");
-    if (peek(1).kind == Token::Kind::name && (at("inout") || at("out"))) {
+    if (peek_further().kind == Token::Kind::name && (at("inout") || at("out"))) {
       result.is_written = true;
       result.is_read = advance().text == "inout";
     }
     result.type = name("a type");
     if (accept("[")) result.axes = list_until("]", [&] { return axis(); });
-    result.is_optional = accept("?");
-    if (accept("=")) result.default_value = expression();
-    return result;
   }
 
   Axis axis() {
@@ -136,6 +174,7 @@ class Parser : ExpressionParser {
     if (at("let") || at("var")) return {start, declaration()};
     if (accept("if")) return {start, conditional()};
     if (accept("for")) return {start, loop()};
+    if (accept_while()) return {start, While{expression(), block()}};
     if (accept("each")) return {start, each()};
     if (accept("grid")) return {start, grid()};
     if (accept("reduce")) return {start, reduce()};
@@ -189,6 +228,8 @@ class Parser : ExpressionParser {
     result.first = expression();
     expect("..");
     result.end = expression();
+    // `by` is not reserved, but nothing else can stand here.
+    if (accept("by")) result.step = expression();
     result.body = block();
     return result;
   }
@@ -250,7 +291,7 @@ class Parser : ExpressionParser {
       expect(",");
     }
     if (peek().kind != Token::Kind::string) expected("a message in quotes");
-    const Token& format = advance();
+    const Token format = advance();
     result.format = format.text;
     if (accept(",")) result.values = expressions();
     std::size_t holes = 0;

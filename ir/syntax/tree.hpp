@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -21,13 +22,30 @@ struct Name {
 /// A number that has no type until it meets one.
 using Literal = std::variant<WideInt, double>;
 
+struct Definition;
+
 struct Expression {
-  enum class Kind : std::uint8_t { number, boolean, name, operation, call, index };
+  enum class Kind : std::uint8_t {
+    number,
+    boolean,
+    name,
+    operation,
+    call,
+    index,
+    field,
+    record,
+    function,
+  };
 
   Kind kind = Kind::number;
   Location location;
-  /// What is named, called or indexed.
+  /// What is named, called or indexed, or the field that is chosen.
   std::string_view name;
+  /// The record of a field. For a call or an index, what it applies to, unless that is a name.
+  std::shared_ptr<const Expression> subject;
+  /// The name before `=`, for a named argument or a record's field.
+  std::string_view label;
+  std::shared_ptr<const Definition> function;
   Literal literal;
   Opcode code = Opcode::constant;
   std::vector<Expression> operands;
@@ -60,6 +78,12 @@ struct If {
 struct For {
   Name index;
   Expression first, end;
+  std::optional<Expression> step;
+  Statements body;
+};
+
+struct While {
+  Expression condition;
   Statements body;
 };
 
@@ -100,12 +124,14 @@ struct Report {
 
 struct Statement {
   Location location;
-  std::variant<Declaration, Assignment, If, For, Each, Grid, Reduce, Scratch, Report> form;
+  std::variant<Declaration, Assignment, If, For, While, Each, Grid, Reduce, Scratch, Report> form;
 };
 
 struct TypeParameter {
   Name name;
   DTypeSet allowed;
+  /// In a function, the dtype of a call that gives it only literals.
+  std::optional<DType> for_literals;
 };
 
 struct Axis {
@@ -117,6 +143,7 @@ struct Axis {
 };
 
 struct Parameter {
+  /// A function's parameter may have no type, and then takes anything.
   Name name, type;
   std::optional<std::vector<Axis>> axes;
   std::optional<Expression> default_value;
@@ -133,9 +160,12 @@ struct Definition {
   std::string_view comment;
   std::vector<TypeParameter> type_parameters;
   std::vector<Parameter> parameters;
+  /// A function that has results and none of these gives whatever its results are.
   std::vector<Name> result_types;
   Statements body;
   std::vector<Expression> results;
+  /// For `kernel name = derivative(primal)`, which has nothing else.
+  std::optional<Name> primal;
 };
 
 struct Constant {
@@ -153,6 +183,8 @@ struct File {
   std::vector<Import> imports;
   std::vector<Constant> constants;
   std::vector<Definition> functions, kernels;
+  /// Each has the name of the function that it is the derivative of.
+  std::vector<Definition> derivatives;
 };
 
 }  // namespace kiln::ir::syntax

@@ -11,9 +11,17 @@
 namespace kiln::optim {
 namespace {
 
-std::string declaration_of(const Input& input) {
-  if (input.kind == Input::Kind::schedule) return input.name + ": f32[]";
+std::string declaration_of(const Layout& layout, const Input& input) {
+  if (input.kind == Input::Kind::schedule)
+    return fmt::format("{}: {}[]", input.name, layout.element());
   return input.name + (input.kind == Input::Kind::number ? ": f64" : ": each f64");
+}
+
+std::string declaration_of(const Layout& layout, const State& state, std::string_view access) {
+  if (state.shape == State::Shape::tensor)
+    return fmt::format("{}: {}{}[*n]", state.name, access, type_of(layout, state));
+  return fmt::format("{}: {}{}{}[]", state.name, state.shape == State::Shape::scalar ? "" : "each ",
+                     access, name_of(state.dtype.value_or(DType::f32)));
 }
 
 /// A custom rule's names are joined to its own, and may then spell another.
@@ -38,20 +46,16 @@ std::vector<std::string> parameters_of(const Layout& layout, int last) {
     all.push_back(fmt::format("p: {}P[*n]", usage.gives_updates ? "" : access));
   all.emplace_back("g: G[*n]");
   if (usage.gives_updates && writes) all.emplace_back("update: out G[*n]");
-  for (const State& state : layout.state) {
-    all.push_back(state.is_scalar
-                      ? fmt::format("{}: {}{}[]", state.name, access,
-                                    name_of(state.dtype.value_or(DType::f32)))
-                      : fmt::format("{}: {}{}[*n]", state.name, access, type_of(layout, state)));
-  }
-  for (const Input& input : layout.inputs) all.push_back(declaration_of(input));
+  for (const State& state : layout.state) all.push_back(declaration_of(layout, state, access));
+  for (const Input& input : layout.inputs) all.push_back(declaration_of(layout, input));
+  if (layout.has_absent_members()) all.emplace_back("absent: each bool?");
   if (usage.is_sharded && !writes) all.emplace_back("share: each f64");
   for (int pass = 1; usage.is_sharded && pass <= last - (writes ? 1 : 0); ++pass) {
-    all.push_back(fmt::format("totals{}: {}f32[{}]", pass, pass == last ? "out " : "",
-                              layout.sums[pass - 1]));
+    all.push_back(fmt::format("totals{}: {}{}[{}]", pass, pass == last ? "out " : "",
+                              layout.element(), layout.sums[pass - 1]));
   }
-  if (usage.rounds_stochastically)
-    all.insert(all.end(), {"seed: u64", "tensor_id: each u32", "offset: each i64?"});
+  if (usage.rounds_stochastically) all.insert(all.end(), {"seed: u64", "tensor_id: each u32"});
+  if (usage.rounds_stochastically || usage.has_narrow_state) all.emplace_back("offset: each i64?");
   if (!usage.gives_updates) all.insert(all.end(), {"grad_scale: f32?", "found_inf: f32?"});
   check_distinct(layout, all);
   if (all.size() > ir::limits::parameters) {
@@ -67,15 +71,16 @@ std::string kernel_text(const Layout& layout, int first, int last) {
   std::vector<std::string> types{"G"};
   if (layout.reads_parameters) types.emplace_back("P");
   for (const State& state : layout.state) {
-    if (!state.is_scalar) types.push_back(type_of(layout, state));
+    if (state.shape == State::Shape::tensor) types.push_back(type_of(layout, state));
   }
-  for (std::string& type : types) type += ": f32 | bf16 | f16";
+  for (std::string& type : types) type += layout.usage.is_wide ? ": float" : ": f32 | bf16 | f16";
 
   detail::CodeWriter out;
-  out.line("import optim\nimport _rules\n\n{}", layout.definitions);
+  out.line("import _rule_functions\nimport _rule_rounding\nimport _rules\n\n{}",
+           layout.definitions);
   out.open("kernel optimizer<{}>(\n    {})", fmt::join(types, ", "),
            fmt::join(parameters_of(layout, last), ",\n    "));
-  for (int pass = first; pass <= last; ++pass) write_pass(layout, pass, out);
+  write_passes(layout, first, last, out);
   out.close();
   return out.take();
 }
@@ -90,7 +95,6 @@ void check_usage(const Node& rule, const Usage& usage) {
         "{}: this would add the gradients to the parameters; chain it with a rule such as adamw",
         rule.name));
   }
-  if (usage.state_dtype) require_float("argument 'state_dtype'", *usage.state_dtype);
 }
 
 }  // namespace

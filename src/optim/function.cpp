@@ -16,9 +16,9 @@
 namespace kiln::optim {
 namespace {
 
-using Role = Function::Role;
-
-Role role_of(const ir::syntax::Parameter& parameter, bool is_first) {
+/// `element` is the type of the gradient, the weight and the state.
+Function::Role role_of(const ir::syntax::Parameter& parameter, bool is_first,
+                       std::string_view element) {
   const std::string_view name = parameter.name.text;
   const std::string_view type = parameter.type.text;
   const auto require_type = [&](std::string_view wanted, std::string_view meaning) {
@@ -27,37 +27,37 @@ Role role_of(const ir::syntax::Parameter& parameter, bool is_first) {
              fmt::format("'{}' is {}, so it must be {}", name, meaning, wanted));
   };
   if (is_first || name == "param") {
-    require_type("f32", is_first ? "the gradient" : "the weight");
-    return is_first ? Role::gradient : Role::param;
+    require_type(element, is_first ? "the gradient" : "the weight");
+    return is_first ? Function::Role::gradient : Function::Role::param;
   }
   if (name == "step") {
     require_type("i64", "the step's number");
-    return Role::step;
+    return Function::Role::step;
   }
   if (name == "count" || name == "mask") {
     ir::fail(parameter.name.location, fmt::format("a rule cannot have a parameter '{}'", name),
              "that name is reserved; 'step: i64' counts steps from 1");
   }
-  if (type == "f32") return Role::state;
-  if (type == "bool") return Role::flag;
+  if (type == element) return Function::Role::state;
+  if (type == "bool") return Function::Role::flag;
   require_type("f64", "neither state, which is f32, nor a bool");
-  return Role::number;
+  return Function::Role::number;
 }
 
-Function function_of(const ir::syntax::Definition& definition) {
+Function function_of(const ir::syntax::Definition& definition, std::string_view element) {
   Function function{std::string(definition.name.text)};
   std::size_t results = 1;
   for (const ir::syntax::Parameter& parameter : definition.parameters) {
-    const Role role = role_of(parameter, function.parameters.empty());
+    const Function::Role role = role_of(parameter, function.parameters.empty(), element);
     function.parameters.push_back({std::string(parameter.name.text), role});
-    results += role == Role::state ? 1 : 0;
+    results += role == Function::Role::state ? 1 : 0;
   }
   if (function.parameters.empty()) {
     ir::fail(definition.name.location, "a rule's first parameter must be the gradient, an f32");
   }
-  const auto is_f32 = [](const ir::syntax::Name& type) { return type.text == "f32"; };
+  const auto is_element = [&](const ir::syntax::Name& type) { return type.text == element; };
   if (definition.result_types.size() != results ||
-      !std::ranges::all_of(definition.result_types, is_f32)) {
+      !std::ranges::all_of(definition.result_types, is_element)) {
     ir::fail(definition.name.location,
              fmt::format("this rule must return {} f32: the update, then each state", results),
              "every f32 parameter but the gradient and 'param' is state; a hyper-parameter is f64");
@@ -72,10 +72,10 @@ bool Function::takes(Role role) const {
 }
 
 Function library_function(std::string_view name) {
-  const ir::SourceFile source{"_rules.kiln",
-                              std::string(kernels::module_text("_rules").value_or(""))};
+  const ir::SourceFile source{"_rule_functions.kiln",
+                              std::string(kernels::module_text("_rule_functions").value_or(""))};
   for (const ir::syntax::Definition& definition : ir::syntax::parse_file(source).functions) {
-    if (definition.name.text == name) return function_of(definition);
+    if (definition.name.text == name) return function_of(definition, "W");
   }
   throw detail::InternalError("no such rule in the library");
 }
@@ -92,7 +92,7 @@ Function custom_function(std::string_view text) {
     ir::fail(name.location, "a custom rule cannot be named 'schedule_free'",
              "the parameters for evaluation are found by that name");
   }
-  Function function = function_of(file.functions.back());
+  Function function = function_of(file.functions.back(), "f32");
   function.text = text;
   return function;
 }
@@ -118,6 +118,22 @@ std::string with_prefix(const std::string& text, std::string_view prefix) {
     previous = token.text;
   }
   return result.append(text, copied);
+}
+
+std::string widened(const std::string& text) {
+  const ir::SourceFile source{"<rule>", text};
+  const std::vector<ir::syntax::Token> tokens = ir::syntax::tokenize(source);
+  const auto relates_types = [](const ir::syntax::Token& token) {
+    return token.text == "|" || token.text == "==" || token.text == "!=";
+  };
+  std::string result = text;
+  for (std::size_t i = 1; i + 1 < tokens.size(); ++i) {
+    if (tokens[i].kind != ir::syntax::Token::Kind::name || tokens[i].text != "f32") continue;
+    const bool is_cast = tokens[i + 1].text == "(";
+    if (is_cast || !(relates_types(tokens[i - 1]) || relates_types(tokens[i + 1])))
+      result.replace(tokens[i].location.offset, 3, "f64");
+  }
+  return result;
 }
 
 }  // namespace kiln::optim

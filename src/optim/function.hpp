@@ -18,7 +18,7 @@ struct Function {
 
   std::string name;
   std::vector<Parameter> parameters;
-  /// All of the text that defines it, or nothing for a function of _rules.kiln.
+  /// All of the text that defines it, or nothing for a function of _rule_functions.kiln.
   std::string text;
 
   [[nodiscard]] bool takes(Role role) const;
@@ -31,5 +31,8 @@ Function custom_function(std::string_view text);
 
 /// `text` with `prefix` before each name that it defines, so that it can share a file with others.
 std::string with_prefix(const std::string& text, std::string_view prefix);
+
+/// `text` with f64 in place of f32, except where it tests or lists types.
+std::string widened(const std::string& text);
 
 }  // namespace kiln::optim

@@ -22,19 +22,58 @@ struct Usage {
   bool is_sharded = false;
   /// It adds the parameters `seed`, and for each member `tensor_id` and `offset`.
   bool rounds_stochastically = false;
-  std::optional<DType> state_dtype;
+  /// Whether some tensor is f64. All arithmetic then is, and so are the float scalars and totals.
+  bool is_wide = false;
+  /// Whether some state has 16 bits. It is rounded by noise that its rule's count and each
+  /// member's `offset` decide, so every rule with state then counts.
+  bool has_narrow_state = false;
+  /// Whether the host is torch. Its groups may change some settings, and its parameters may have
+  /// no gradient. Those that a rule with MultiSteps is still given are marked `absent`.
+  bool has_groups = false;
+  /// Whether a group has raised a momentum that the rule gave as 0.
+  bool keeps_idle_state = false;
 };
 
 struct State {
+  enum class Shape : std::uint8_t {
+    /// A 0-d tensor that all parameters share.
+    scalar,
+    /// A 0-d tensor for each parameter.
+    member_scalar,
+    /// A tensor shaped like each parameter.
+    tensor,
+  };
+
+  enum class Role : std::uint8_t {
+    plain,
+    /// It starts as its parameter.
+    weights,
+    /// It holds squares, for which f16 has too little range.
+    squares,
+    /// It holds a round's gradients. The round's first call overwrites it.
+    accumulator,
+    /// It is only written, for the user to read.
+    report,
+    /// A count that only decides noise, so that a checkpoint may lack it.
+    noise_count,
+    /// How many steps of `counter` a member had no gradient for.
+    missed_steps,
+    /// Whether a member has had no gradient so far in this round.
+    round_is_empty,
+  };
+
   std::string name;
-  /// A 0-d tensor that all parameters share, or else a tensor shaped like each.
-  bool is_scalar = false;
-  /// Without one, it has its parameter's.
+  Shape shape = Shape::tensor;
+  Role role = Role::plain;
+  /// The one that its rule names. Every scalar has one.
   std::optional<DType> dtype;
+  /// Whether an f64 parameter overrides `dtype`.
+  bool may_widen = false;
   double initial = 0;
-  bool starts_as_parameter = false;
-  /// Whether it holds a round's gradients. The round's first call overwrites it.
-  bool is_accumulator = false;
+  std::string counter;
+
+  /// `option` is the host's `state_dtype`. Throws ArgumentError if that cannot hold this state.
+  [[nodiscard]] DType dtype_for(DType parameter, std::optional<DType> option) const;
 };
 
 /// A hyper-parameter. They are arguments, so their values are in no key.
@@ -45,7 +84,7 @@ struct Input {
     member_number,
     /// 1 or 0 for each member.
     mask,
-    /// A 0-d f32 tensor, which the host works out from `counter`.
+    /// A 0-d float tensor, which the host works out from `counter`.
     schedule,
   };
 
@@ -55,6 +94,17 @@ struct Input {
   std::string setting;
   Setting value;
   std::string counter;
+  /// The entry of a group that gives its value, if one does, and the values that it may have.
+  std::string group_key;
+  Range range;
+  /// Whether it is that entry over the entry's first value, and multiplies a setting.
+  bool is_scale = false;
+};
+
+/// An entry of torch's groups, such as "lr" or "betas[0]", with its first value.
+struct GroupEntry {
+  std::string key;
+  double value = 0;
 };
 
 /// One use of a node.
@@ -65,9 +115,13 @@ struct Part {
   std::string counter;
   /// What the kernel calls a function by.
   std::string callee;
+  /// A function's state that is neither kept nor moved.
+  std::string idle_state;
   /// For a rule that needs a sum over all elements: the pass that makes it, from 1, and its place
   /// among the sums of that pass.
   int pass = 0, place = 0;
+  /// Its own state is that of the layout from the first index up to the second.
+  std::size_t first_state = 0, end_state = 0;
   std::vector<Part> inner;
 
   [[nodiscard]] std::string name_of(std::string_view what) const {
@@ -78,11 +132,17 @@ struct Part {
 /// The kernel's parameter for one of a part's settings.
 std::string input_name(const Part& part, std::string_view setting);
 
+/// The input that multiplies a part's setting or its "update", where there is one.
+inline std::string scale_name(const Part& part, std::string_view what) {
+  return part.name_of(what) + "_by_group";
+}
+
 struct Layout {
   Usage usage;
   Part root;
   std::vector<State> state;
   std::vector<Input> inputs;
+  std::vector<GroupEntry> group;
   /// For each pass before the update, how many sums it makes.
   std::vector<int> sums;
   /// The users' functions, renamed so that they hide neither the library's nor each other.
@@ -90,6 +150,12 @@ struct Layout {
   bool reads_parameters = false;
 
   [[nodiscard]] const State* find_state(std::string_view name) const;
+  /// Whether the kernel takes `absent`.
+  [[nodiscard]] bool has_absent_members() const {
+    return usage.has_groups && root.node->has(Node::Kind::multi_steps);
+  }
+  /// The type of arithmetic.
+  [[nodiscard]] std::string_view element() const { return usage.is_wide ? "f64" : "f32"; }
 };
 
 /// The result points into `rule`.

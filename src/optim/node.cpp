@@ -12,22 +12,18 @@
 namespace kiln::optim {
 namespace {
 
-/// The numbers that a setting may take. No range holds a NaN or an infinity.
-struct Range {
-  std::string_view wording;
-  double lowest, highest;
-  bool is_whole = false;
-};
-
 constexpr double huge = std::numeric_limits<double>::max();
 constexpr double tiny = std::numeric_limits<double>::min();
+constexpr double infinity = std::numeric_limits<double>::infinity();
+constexpr double under_one = 1 - 0x1p-53;
+constexpr Range any_number{"be a number", -infinity, infinity};
 constexpr Range any_finite{"be finite", -huge, huge};
 constexpr Range not_negative{"be finite, and 0 or more", 0, huge};
-constexpr Range positive{"be finite and positive", tiny, huge};
-constexpr Range below_one{"lie in [0, 1)", 0, 1 - 0x1p-53};
-constexpr Range up_to_one{"lie in [0, 1]", 0, 1};
+constexpr Range limit{"be 0 or more", 0, infinity};
+constexpr Range positive{"be positive", tiny, infinity};
+constexpr Range below_one{"lie in [0, 1)", 0, under_one};
+constexpr Range inside_one{"lie in (-1, 1)", -under_one, under_one};
 constexpr Range above_zero{"lie in (0, 1]", tiny, 1};
-constexpr Range from_zero{"be a whole number from 0 up", 0, huge, true};
 constexpr Range from_one{"be a whole number from 1 up", 1, huge, true};
 
 struct Form {
@@ -39,29 +35,27 @@ struct Form {
 
 Form form_of(std::string_view name) {
   using enum Node::Kind;
-  const std::pair<std::string_view, Range> rate{"learning_rate", not_negative},
-      decay{"weight_decay", not_negative}, b1{"b1", below_one}, b2{"b2", below_one},
-      eps{"eps", not_negative}, eps_root{"eps_root", not_negative},
-      init{"init_value", not_negative}, peak{"peak_value", not_negative},
-      end{"end_value", not_negative}, warmup{"warmup_steps", from_zero},
-      steps{"decay_steps", from_one}, exponent{"exponent", not_negative};
+  const std::pair<std::string_view, Range> rate{"learning_rate", any_finite},
+      decay{"weight_decay", any_finite}, b1{"b1", inside_one}, b2{"b2", below_one},
+      eps{"eps", not_negative}, eps_root{"eps_root", not_negative}, init{"init_value", any_finite},
+      peak{"peak_value", any_finite}, end{"end_value", any_finite},
+      warmup{"warmup_steps", any_number}, steps{"decay_steps", positive},
+      exponent{"exponent", any_finite};
   const std::initializer_list<Form> forms{
-      {"sgd", function, {rate, {"momentum", not_negative}}},
+      {"sgd", function, {rate, {"momentum", any_finite}}},
       {"adam", function, {rate, b1, b2, eps, eps_root}},
       {"adamw", function, {rate, b1, b2, eps, eps_root, decay}},
-      {"lion", function, {rate, {"b1", up_to_one}, {"b2", up_to_one}, decay}},
-      {"clip_by_global_norm", clip, {{"max_norm", positive}}},
+      {"lion", function, {rate, {"b1", any_finite}, {"b2", any_finite}, decay}},
+      {"clip_by_global_norm", clip, {{"max_norm", limit}}},
       {"chain", chain, {}},
-      {"schedule_free",
-       schedule_free,
-       {rate, {"b1", above_zero}, {"weight_lr_power", not_negative}}},
+      {"schedule_free", schedule_free, {rate, {"b1", above_zero}, {"weight_lr_power", any_finite}}},
       {"MultiSteps", multi_steps, {{"every_k_schedule", from_one}}},
-      {"apply_if_finite", apply_if_finite, {{"max_consecutive_errors", from_zero}}},
+      {"apply_if_finite", apply_if_finite, {{"max_consecutive_errors", any_number}}},
       {"linear_schedule",
        schedule,
-       {init, end, {"transition_steps", from_one}, {"transition_begin", from_zero}}},
-      {"warmup_constant_schedule", schedule, {init, peak, {"warmup_steps", from_one}}},
-      {"cosine_decay_schedule", schedule, {init, steps, {"alpha", not_negative}, exponent}},
+       {init, end, {"transition_steps", any_number}, {"transition_begin", any_number}}},
+      {"warmup_constant_schedule", schedule, {init, peak, warmup}},
+      {"cosine_decay_schedule", schedule, {init, steps, {"alpha", any_finite}, exponent}},
       {"warmup_cosine_decay_schedule", schedule, {init, peak, warmup, steps, end, exponent}},
   };
   const auto* found = std::ranges::find(forms, name, &Form::name);
@@ -85,7 +79,7 @@ void check_number(const Node& node, std::string_view name, const Range& range, b
   const auto* schedule = std::get_if<NodePointer>(&setting);
   const bool varies = std::holds_alternative<Supplied>(setting) ||
                       (schedule != nullptr && (*schedule)->kind == Node::Kind::schedule);
-  if (varies && may_vary) return;
+  if ((varies && may_vary) || std::holds_alternative<Deferred>(setting)) return;
   const auto* number = std::get_if<double>(&setting);
   if (number == nullptr) {
     refuse_node(node, fmt::format("argument '{}' must be a number{}", name,
@@ -98,9 +92,14 @@ void check_number(const Node& node, std::string_view name, const Range& range, b
   }
 }
 
-void check_flag(const Node& node, std::string_view name) {
-  if (std::holds_alternative<bool>(setting_of(node, name))) return;
-  refuse_node(node, fmt::format("argument '{}' must be a bool", name));
+/// The numbers 0 and 1 become bools.
+void check_flag(Node& node, const std::string& name) {
+  const Setting& setting = setting_of(node, name);
+  if (setting == Setting(0.0) || setting == Setting(1.0)) {
+    node.settings[name] = setting == Setting(1.0);
+  } else if (!std::holds_alternative<bool>(setting)) {
+    refuse_node(node, fmt::format("argument '{}' must be a bool", name));
+  }
 }
 
 void check_dtypes(const Node& node) {
@@ -139,17 +138,41 @@ void check_nesting(const Node& node) {
   }
 }
 
-bool is_zero(const Node& node, std::string_view name) {
+/// NaN, of which no comparison holds, unless the setting is a known number.
+double number_of(const Node& node, std::string_view name) {
   const auto found = node.settings.find(name);
-  return found != node.settings.end() && std::get<double>(found->second) == 0;
+  const double* number =
+      found == node.settings.end() ? nullptr : std::get_if<double>(&found->second);
+  return number == nullptr ? std::numeric_limits<double>::quiet_NaN() : *number;
+}
+
+void check_warmup(const Node& node) {
+  const double warmup = number_of(node, "warmup_steps");
+  if (number_of(node, "decay_steps") <= warmup)
+    refuse_node(node, "argument 'decay_steps' includes 'warmup_steps', so it must be larger");
+  if (node.name == "warmup_constant_schedule" && warmup <= 0 &&
+      number_of(node, "init_value") == 0 && std::abs(number_of(node, "peak_value")) > 0) {
+    refuse_node(node,
+                "without 'warmup_steps' it would stay at 0 for ever; pass 'peak_value' as a "
+                "constant");
+  }
 }
 
 }  // namespace
 
+Range range_of(const Node& node, std::string_view setting) {
+  if (!node.function.text.empty()) return any_finite;
+  for (const auto& [name, range] : form_of(node.name).numbers) {
+    if (name == setting) return range;
+  }
+  return any_finite;
+}
+
 void require_float(std::string_view subject, DType dtype) {
-  if (dtype == DType::f32 || dtype == DType::bf16 || dtype == DType::f16) return;
+  if (dtype == DType::f64 || dtype == DType::f32 || dtype == DType::bf16 || dtype == DType::f16)
+    return;
   throw ArgumentError(
-      fmt::format("{} must be f32, bf16 or f16, but got {}", subject, name_of(dtype)));
+      fmt::format("{} must be f64, f32, bf16 or f16, but got {}", subject, name_of(dtype)));
 }
 
 bool Node::has(Kind wanted) const { return count_of(*this, wanted) > 0; }
@@ -169,14 +192,10 @@ NodePointer make_node(std::string_view name, Settings settings, std::vector<Node
   }
   check_dtypes(node);
   check_nesting(node);
-  if (name == "warmup_cosine_decay_schedule" &&
-      std::get<double>(setting_of(node, "decay_steps")) <=
-          std::get<double>(setting_of(node, "warmup_steps"))) {
-    refuse_node(node, "argument 'decay_steps' includes 'warmup_steps', so it must be larger");
-  }
+  check_warmup(node);
   if (form.kind == Node::Kind::function) node.function = library_function(name);
-  if (name == "sgd" && is_zero(node, "momentum")) node.idle_state = "trace";
-  if (name.starts_with("adam") && is_zero(node, "b1")) node.idle_state = "mu";
+  if (name == "sgd" && number_of(node, "momentum") == 0) node.idle_state = "trace";
+  if (name.starts_with("adam") && number_of(node, "b1") == 0) node.idle_state = "mu";
   return std::make_shared<const Node>(std::move(node));
 }
 

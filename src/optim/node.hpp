@@ -19,10 +19,18 @@ using NodePointer = std::shared_ptr<const Node>;
 /// A schedule or a mask that the host works out for each call. `id` is the host's name for it.
 struct Supplied {
   std::int64_t id = 0;
+  bool operator==(const Supplied&) const = default;
+};
+
+/// A number that has no value until the call, such as one that JAX traces.
+struct Deferred {
+  std::int64_t id = 0;
+  bool operator==(const Deferred&) const = default;
 };
 
 /// The node is a schedule.
-using Setting = std::variant<double, bool, DType, std::vector<bool>, NodePointer, Supplied>;
+using Setting =
+    std::variant<double, bool, DType, std::vector<bool>, NodePointer, Supplied, Deferred>;
 using Settings = std::map<std::string, Setting, std::less<>>;
 
 struct Node {
@@ -57,7 +65,16 @@ NodePointer make_node(std::string_view name, Settings settings,
 
 NodePointer make_custom_node(std::string_view text, Settings settings);
 
-/// Rules take only f32, bf16 and f16. `subject` begins the ArgumentError for any other dtype.
+/// The numbers that a setting may take. No range holds a NaN.
+struct Range {
+  std::string_view wording;
+  double lowest = 0, highest = 0;
+  bool is_whole = false;
+};
+
+Range range_of(const Node& node, std::string_view setting);
+
+/// `subject` begins the ArgumentError for any other dtype.
 void require_float(std::string_view subject, DType dtype);
 
 /// The way through the public classes for the rest of Kiln.

@@ -36,17 +36,36 @@ std::vector<Value> mask_values(const Input& input, std::size_t members) {
   return values;
 }
 
+/// The dtypes of the tensors decide the arithmetic and the rounding.
+Usage usage_for(const Node& rule, std::span<const Tensor> params, const OptimizerOptions& options) {
+  if (options.state_dtype) require_float("argument 'state_dtype'", *options.state_dtype);
+  Usage usage{.rounds_stochastically = options.stochastic_rounding};
+  const Layout layout = lay_out(rule, usage);
+  for (const Tensor& param : params) {
+    usage.is_wide |= param.dtype() == DType::f64;
+    for (const State& state : layout.state) {
+      if (state.shape != State::Shape::tensor) continue;
+      const DType dtype = state.dtype_for(param.dtype(), options.state_dtype);
+      usage.is_wide |= dtype == DType::f64;
+      usage.has_narrow_state |= size_of(dtype) == 2;
+    }
+  }
+  return usage;
+}
+
 std::vector<Tensor> allocate_state(const State& state, std::span<const Tensor> params,
-                                   const Optimizer::Allocator& allocate) {
+                                   const Optimizer::Allocator& allocate,
+                                   std::optional<DType> option) {
+  const bool is_scalar = state.shape == State::Shape::scalar;
   std::vector<Tensor> tensors;
-  for (const Tensor& like : state.is_scalar ? params.first(1) : params) {
-    const DType dtype = state.dtype.value_or(like.dtype());
-    const std::size_t bytes = size_of(dtype) * (state.is_scalar ? 1 : like.size());
+  for (const Tensor& like : is_scalar ? params.first(1) : params) {
+    const DType dtype = state.dtype_for(like.dtype(), option);
+    const std::size_t bytes = size_of(dtype) * (is_scalar ? 1 : like.size());
     void* const data = bytes > 0 ? allocate(bytes) : nullptr;
     if (bytes > 0 && data == nullptr) {
       throw Error(fmt::format("Optimizer: cannot allocate {} bytes for '{}'", bytes, state.name));
     }
-    tensors.emplace_back(data, dtype, like.shape().first(state.is_scalar ? 0 : like.rank()),
+    tensors.emplace_back(data, dtype, like.shape().first(is_scalar ? 0 : like.rank()),
                          like.device());
   }
   return tensors;
@@ -69,9 +88,8 @@ struct Optimizer::Parts {
 Optimizer::Optimizer(const Runtime& runtime, const Rule& rule, std::span<const Tensor> params,
                      const Allocator& allocate, const OptimizerOptions& options) {
   check_parameters(params);
-  Composition composition = compose(
-      *Access::of(rule),
-      {.rounds_stochastically = options.stochastic_rounding, .state_dtype = options.state_dtype});
+  const Node& root = *Access::of(rule);
+  Composition composition = compose(root, usage_for(root, params, options));
   parts_ = std::make_unique<Parts>(Parts{Access::of(rule),
                                          std::move(composition.layout),
                                          runtime.parse(composition.kernels[0]),
@@ -92,8 +110,10 @@ Optimizer::Optimizer(const Runtime& runtime, const Rule& rule, std::span<const T
     arguments.insert(arguments.end(), {{"seed", options.seed}, {"tensor_id", ids}});
   }
   for (const State& state : parts_->layout.state) {
-    const auto& tensors = parts_->state.emplace_back(allocate_state(state, params, allocate));
-    arguments.emplace_back(state.name, state.is_scalar ? Value(tensors[0]) : Value(tensors));
+    const auto& tensors =
+        parts_->state.emplace_back(allocate_state(state, params, allocate, options.state_dtype));
+    arguments.emplace_back(
+        state.name, state.shape == State::Shape::scalar ? Value(tensors[0]) : Value(tensors));
   }
 }
 
@@ -104,7 +124,7 @@ Optimizer::~Optimizer() = default;
 void Optimizer::init(const CallOptions& options) {
   for (std::size_t i = 0; i < parts_->state.size(); ++i) {
     const State& state = parts_->layout.state[i];
-    const Value source = state.starts_as_parameter ? Value(parts_->params) : Value();
+    const Value source = state.role == State::Role::weights ? Value(parts_->params) : Value();
     parts_->start({parts_->state[i], state.initial, {"p", source}}, options);
   }
 }

@@ -1,4 +1,4 @@
-// One pass over the elements, as statements of the kernel language.
+// A kernel's passes over the elements, as calls of the functions of _rules.kiln.
 #pragma once
 
 #include <string>
@@ -12,9 +12,6 @@ namespace kiln::optim {
 std::string type_of(const Layout& layout, const State& state);
 
 /// Passes count from 1. The one after the last that makes sums is the update, which alone writes.
-///
-/// A pass reads the scalars that it needs and recomputes the rules before its sums, so nothing but
-/// those sums goes from one pass to the next.
-void write_pass(const Layout& layout, int pass, detail::CodeWriter& out);
+void write_passes(const Layout& layout, int first, int last, detail::CodeWriter& out);
 
 }  // namespace kiln::optim

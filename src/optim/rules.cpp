@@ -41,29 +41,30 @@ Rule make_rule(std::string_view name, Settings settings, const std::vector<Rule>
 
 }  // namespace
 
-Schedule linear_schedule(double init_value, double end_value, int transition_steps,
-                         int transition_begin) {
+Schedule linear_schedule(double init_value, double end_value, double transition_steps,
+                         double transition_begin) {
   return make_schedule("linear_schedule", {{"init_value", init_value},
                                            {"end_value", end_value},
                                            {"transition_steps", transition_steps},
                                            {"transition_begin", transition_begin}});
 }
 
-Schedule warmup_constant_schedule(double init_value, double peak_value, int warmup_steps) {
+Schedule warmup_constant_schedule(double init_value, double peak_value, double warmup_steps) {
   return make_schedule(
       "warmup_constant_schedule",
       {{"init_value", init_value}, {"peak_value", peak_value}, {"warmup_steps", warmup_steps}});
 }
 
-Schedule cosine_decay_schedule(double init_value, int decay_steps, double alpha, double exponent) {
+Schedule cosine_decay_schedule(double init_value, double decay_steps, double alpha,
+                               double exponent) {
   return make_schedule("cosine_decay_schedule", {{"init_value", init_value},
                                                  {"decay_steps", decay_steps},
                                                  {"alpha", alpha},
                                                  {"exponent", exponent}});
 }
 
-Schedule warmup_cosine_decay_schedule(double init_value, double peak_value, int warmup_steps,
-                                      int decay_steps, double end_value, double exponent) {
+Schedule warmup_cosine_decay_schedule(double init_value, double peak_value, double warmup_steps,
+                                      double decay_steps, double end_value, double exponent) {
   return make_schedule("warmup_cosine_decay_schedule", {{"init_value", init_value},
                                                         {"peak_value", peak_value},
                                                         {"warmup_steps", warmup_steps},
@@ -113,7 +114,8 @@ Rule MultiSteps(const Rule& opt, const Schedule& every_k_schedule,
   return make_rule("MultiSteps",
                    {{"every_k_schedule", Access::of(every_k_schedule)},
                     {"use_grad_mean", options.use_grad_mean},
-                    {"accumulator_dtype", options.accumulator_dtype}},
+                    {options.accumulator_dtype ? "accumulator_dtype" : "least_dtype",
+                     options.accumulator_dtype.value_or(DType::f32)}},
                    {opt});
 }
 

@@ -2,6 +2,7 @@
 
 #include "ir/parse.hpp"
 #include "ir/print.hpp"
+#include "kiln/detail/path.hpp"
 #include "kiln/detail/text.hpp"
 #include "kiln/kiln.hpp"
 #include "src/kernels/library.hpp"
@@ -51,7 +52,8 @@ Kernel Runtime::load(const std::filesystem::path& path, std::string_view name) c
   const runtime::cpu::FloatEnvironment ieee;
   const std::string origin = fmt::format("'{}'", detail::printable(path.string()));
   return runtime::Access::wrap(
-      *this, runtime::choose_kernel(ir::parse_path(path, kernels::module_text), name, origin));
+      *this, runtime::choose_kernel(ir::parse_path(detail::expand_path(path), kernels::module_text),
+                                    name, origin));
 }
 
 Kernel Runtime::parse(std::string_view text, std::string_view name) const {
@@ -61,6 +63,8 @@ Kernel Runtime::parse(std::string_view text, std::string_view name) const {
       runtime::choose_kernel(ir::parse_text({"<text>", std::string(text)}, kernels::module_text),
                              name, "the text"));
 }
+
+void Runtime::check() const { engine_->devices.raise_failure(); }
 
 Stats Runtime::stats() const { return engine_->stats(); }
 

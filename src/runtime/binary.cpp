@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "kiln/detail/internal_error.hpp"
+#include "src/runtime/interrupt.hpp"
 
 namespace kiln::runtime {
 namespace {
@@ -17,17 +18,19 @@ std::uint64_t next_serial() {
 bool uses_workspace(const codegen::Plan& plan) {
   return plan.slots > 0 || !plan.scratch.empty() ||
          std::any_of(plan.launches.begin(), plan.launches.end(), [](const codegen::Launch& launch) {
-           return launch.words_per_chunk > 0 || launch.has_counter;
+           return launch.words_per_chunk > 0 || launch.has_counter || !launch.checks.empty();
          });
 }
 
 }  // namespace
 
-Binary::Binary(const cache::Entry& entry, int strided_rank, const cuda::Driver* driver, int device)
+Binary::Binary(const cache::Entry& entry, int strided_rank, const OpenDevice& device,
+               std::vector<std::string> warnings)
     : plan_(codegen::deserialize(entry.plan)),
       serial_(next_serial()),
       needs_workspace_(uses_workspace(plan_)),
-      strided_rank_(strided_rank) {
+      strided_rank_(strided_rank),
+      warnings_(std::move(warnings)) {
   for (const codegen::Instruction& instruction : plan_.host.instructions) {
     evaluators_.push_back(
         ir::evaluator(instruction.code, instruction.operand_dtype, instruction.result_dtype));
@@ -38,25 +41,25 @@ Binary::Binary(const cache::Entry& entry, int strided_rank, const cuda::Driver* 
         "a launch's chunk is not a power of two");
   }
   if (plan_.launches.empty()) return;
-  if (driver != nullptr) {
-    module_.emplace(*driver, entry.binary);
-  } else {
-    image_.emplace(entry.binary);
-  }
-  static_cast<void>(functions(device));
+  code_ = device.load(entry.binary);
+  static_cast<void>(functions(device.describe().id));
 }
 
-std::vector<void*> Binary::functions(int device) const {
-  std::vector<void*> result;
-  for (const codegen::Launch& launch : plan_.launches) {
-    if (module_) result.push_back(module_->function(launch.function, device, launch.local_bytes));
-    if (image_) result.push_back(image_->function(launch.function));
-  }
+bool Binary::has_checks() const {
+  return std::ranges::any_of(plan_.launches,
+                             [](const codegen::Launch& launch) { return !launch.checks.empty(); });
+}
+
+std::vector<LoadedFunction> Binary::functions(Device device) const {
+  std::vector<LoadedFunction> result;
+  for (const codegen::Launch& launch : plan_.launches)
+    result.push_back(code_->function(launch, device.index));
   return result;
 }
 
 std::optional<std::string> Binary::compute(std::uint64_t* registers) const {
   const std::vector<codegen::Instruction>& instructions = plan_.host.instructions;
+  std::uint16_t jumps = 0;
   for (std::size_t next = 0; next < instructions.size();) {
     const ir::Evaluator evaluate = evaluators_[next];
     const codegen::Instruction& now = instructions[next++];
@@ -66,6 +69,7 @@ std::optional<std::string> Binary::compute(std::uint64_t* registers) const {
       registers[now.result] = now.literal;
     } else if (registers[now.a] == 0 && now.code == ir::Opcode::branch) {
       next = now.literal;
+      if (++jumps == 0) throw_if_interrupted();
     } else if (registers[now.a] == 0) {
       const codegen::Requirement& failed = plan_.host.requirements[now.literal];
       std::vector<ir::Scalar> values(failed.values.size());

@@ -2,21 +2,23 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "cache/entry.hpp"
-#include "codegen/cpu/image.hpp"
 #include "codegen/plan.hpp"
 #include "ir/evaluate.hpp"
-#include "src/runtime/cuda/module.hpp"
+#include "src/runtime/device.hpp"
 
 namespace kiln::runtime {
 
 class Binary {
  public:
-  /// `driver` is null for the CPU. Throws Error if the entry does not load on this machine.
-  Binary(const cache::Entry& entry, int strided_rank, const cuda::Driver* driver, int device);
+  /// It serves every device of the same target. Throws Error if the entry does not load here.
+  Binary(const cache::Entry& entry, int strided_rank, const OpenDevice& device,
+         std::vector<std::string> warnings);
 
   [[nodiscard]] const codegen::Plan& plan() const { return plan_; }
   /// No other binary of the process has had this number.
@@ -25,8 +27,13 @@ class Binary {
   /// What it was compiled for. A bundle's fallback has more axes than the call that it serves.
   [[nodiscard]] int strided_rank() const { return strided_rank_; }
 
-  /// A CUfunction or a StageFunction for each launch of the plan.
-  [[nodiscard]] std::vector<void*> functions(int device) const;
+  /// The remarks on its grids that a call says unasked.
+  [[nodiscard]] const std::vector<std::string>& warnings() const { return warnings_; }
+  /// Whether some launch has a `require`.
+  [[nodiscard]] bool has_checks() const;
+
+  /// One for each launch of the plan.
+  [[nodiscard]] std::vector<LoadedFunction> functions(Device device) const;
 
   /// Runs the host program on `registers`, which hold its inputs. Returns the message of the
   /// first `require` that fails, if one does.
@@ -38,8 +45,8 @@ class Binary {
   bool needs_workspace_;
   int strided_rank_;
   std::vector<ir::Evaluator> evaluators_;
-  std::optional<cuda::Module> module_;
-  std::optional<codegen::Image> image_;
+  std::unique_ptr<LoadedCode> code_;
+  std::vector<std::string> warnings_;
 };
 
 }  // namespace kiln::runtime

@@ -207,6 +207,10 @@ kiln_status kiln_runtime_stat(const kiln_runtime* runtime, const char* name, uin
   });
 }
 
+kiln_status kiln_runtime_check(const kiln_runtime* runtime) {
+  return guarded([&] { need(runtime, "runtime")->value.check(); });
+}
+
 void kiln_runtime_destroy(kiln_runtime* runtime) { delete runtime; }
 
 kiln_status kiln_kernel_get(const kiln_runtime* runtime, const char* name, kiln_kernel** kernel) {

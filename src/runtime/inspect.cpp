@@ -10,6 +10,7 @@
 #include "src/kernels/library.hpp"
 #include "src/runtime/deploy/kernel_text.hpp"
 #include "src/runtime/loaded_kernel.hpp"
+#include "src/runtime/search.hpp"
 #include "src/signature/describe.hpp"
 #include "src/signature/request.hpp"
 
@@ -22,7 +23,7 @@ signature::Call describe_call(const LoadedKernel& kernel, Kernel::Arguments argu
   kernel.signature().bind(arguments, signature::Purpose::describe, call);
   if (call.members.empty())
     throw ArgumentError(kernel.ir().name + ": an empty list needs no binary");
-  if ((call.device.kind == Device::Kind::cuda) != (target.kind == codegen::Target::Kind::cuda)) {
+  if (call.device.kind != device_for(target).kind) {
     throw ArgumentError(fmt::format("{}: the tensors are on {}, but the target is {}",
                                     kernel.ir().name, signature::describe(call.device),
                                     target.name()));
@@ -88,14 +89,16 @@ std::optional<TensorType> infer_tensor(const Kernel& kernel, Kernel::Arguments a
 }
 
 std::vector<Precompiled> precompile(const Kernel& kernel, Kernel::Arguments arguments,
-                                    std::string_view target) {
+                                    std::string_view target, bool explain) {
   const LoadedKernel& loaded = Access::of(kernel);
   const codegen::Target parsed = codegen::Target::parse(target);
   const signature::Call call = describe_call(loaded, arguments, parsed);
   std::vector<Precompiled> result;
   for (const ir::Specialization& group : std::span(call.groups).first(call.group_count)) {
-    const cache::Lookup lookup = loaded.engine().precompile(loaded.ir(), group, parsed);
+    const Compilation compilation = loaded.engine().compiler.aim(loaded.ir(), group, parsed);
+    const cache::Lookup lookup = cache_binary(loaded.engine(), compilation);
     result.push_back({lookup.entry.key.id(), parsed.name(), lookup.was_cached});
+    if (explain) result.back().grids = compilation.explain(lookup.entry);
   }
   return result;
 }
@@ -117,18 +120,21 @@ std::vector<StageDump> dump_stages(const Kernel& kernel, Kernel::Arguments argum
   const LoadedKernel& loaded = Access::of(kernel);
   const codegen::Target parsed = codegen::Target::parse(target);
   const signature::Call call = describe_call(loaded, arguments, parsed);
-  const ir::Specialization aimed = loaded.engine().aim(loaded.ir(), call.groups.front(), parsed);
+  const Compiler& compiler = loaded.engine().compiler;
+  const Compilation aimed = compiler.aim(loaded.ir(), call.groups.front(), parsed);
   std::vector<StageDump> dumps{{"parsed", ir::print(loaded.ir())}};
   const auto is_done = [&] { return dumps.back().name == last; };
   try {
-    const ir::Program program =
-        ir::lower(loaded.ir(), aimed, [&](std::string_view step, const ir::Kernel& code) {
-          if (!is_done()) dumps.push_back({std::string(step), ir::print(code)});
-        });
+    const ir::Program program = ir::lower(loaded.ir(), aimed.specialization,
+                                          [&](std::string_view step, const ir::Kernel& code) {
+                                            if (!is_done())
+                                              dumps.push_back({std::string(step), ir::print(code)});
+                                          });
+    if (auto text = is_done() ? std::nullopt : codegen::scheduled_text(program, parsed))
+      dumps.push_back({"scheduled", std::move(*text)});
     if (!is_done()) dumps.push_back({"source", codegen::generate(program, parsed).source});
     if (is_done() || program.stages.empty()) return dumps;
-    codegen::Built built =
-        codegen::build(dumps.back().text, parsed, loaded.engine().toolchain(nullptr), true);
+    codegen::Built built = codegen::build(dumps.back().text, parsed, compiler.toolchain(), true);
     dumps.push_back({"assembly", std::move(built.assembly)});
   } catch (const CompileError&) {
     if (!is_done()) throw;

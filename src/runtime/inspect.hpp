@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "codegen/report.hpp"
 #include "kiln/kiln.hpp"
 
 namespace kiln::runtime {
@@ -60,6 +61,8 @@ struct Precompiled {
   std::string id;
   std::string target;
   bool was_cached = false;
+  /// If they were asked for. Their locations live as long as the kernel.
+  std::vector<codegen::GridReport> grids;
 };
 
 /// Puts the binaries that this call would need on `target` into the disk cache, with no device.
@@ -67,7 +70,7 @@ struct Precompiled {
 /// of device. They may have null data, which counts as aligned, except for a 0-d tensor on the host
 /// that serves as a scalar: it is read. A cache fault is an Error here.
 std::vector<Precompiled> precompile(const Kernel& kernel, Kernel::Arguments arguments,
-                                    std::string_view target);
+                                    std::string_view target, bool explain = false);
 
 /// The same call as lines of a manifest.
 std::string manifest_lines(const Kernel& kernel, Kernel::Arguments arguments,

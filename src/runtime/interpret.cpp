@@ -6,19 +6,19 @@
 #include "ir/evaluate.hpp"
 #include "ir/interpreter/interpreter.hpp"
 #include "ir/passes/pipeline.hpp"
+#include "src/runtime/interrupt.hpp"
+#include "src/signature/device.hpp"
 
 namespace kiln::runtime {
 namespace {
 
-/// A copy on the host of the GPU memory that a call touches.
+/// A copy on the host of the device's memory that a call touches.
 class Mirror {
  public:
-  Mirror(const cuda::Driver& driver, const ir::Kernel& kernel, const signature::Call& call,
+  Mirror(const OpenDevice& device, const ir::Kernel& kernel, const signature::Call& call,
          void* stream)
-      : driver_(driver), scope_(driver, call.device.index), stream_(static_cast<CUstream>(stream)) {
-    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
-    driver.check(driver.cuStreamIsCapturing(stream_, &capture), "asking about the stream");
-    if (capture != CU_STREAM_CAPTURE_STATUS_NONE) {
+      : device_(device), scope_(device.make_current()), stream_(stream) {
+    if (device.is_capturing(stream)) {
       throw DeviceError(
           "the interpreter runs on the host, which a CUDA graph cannot capture; unset "
           "KILN_INTERPRET");
@@ -35,11 +35,10 @@ class Mirror {
     }
     for (Region& region : regions_) {
       region.bytes.resize(region.end - region.begin);
-      driver.check(
-          driver.cuMemcpyDtoHAsync(region.bytes.data(), region.begin, region.bytes.size(), stream_),
-          copying);
+      device.copy(OpenDevice::Direction::to_host, region.bytes.data(), region.on_device(),
+                  region.bytes.size(), stream);
     }
-    driver.check(driver.cuStreamSynchronize(stream_), copying);
+    device.wait(stream);
   }
 
   std::byte* on_host(const Tensor& tensor) {
@@ -53,25 +52,24 @@ class Mirror {
   void write_back() const {
     for (const Region& region : regions_) {
       if (!region.is_written) continue;
-      driver_.check(driver_.cuMemcpyHtoDAsync(region.begin, region.bytes.data(),
-                                              region.bytes.size(), stream_),
-                    copying);
+      device_.copy(OpenDevice::Direction::to_device, region.on_device(), region.bytes.data(),
+                   region.bytes.size(), stream_);
     }
-    driver_.check(driver_.cuStreamSynchronize(stream_), copying);
+    device_.wait(stream_);
   }
 
  private:
-  static constexpr std::string_view copying = "copying tensors for the interpreter";
-
   struct Region {
     std::uintptr_t begin = 0, end = 0;
     bool is_written = false;
     std::vector<std::byte> bytes;
+
+    [[nodiscard]] void* on_device() const { return reinterpret_cast<void*>(begin); }
   };
 
-  const cuda::Driver& driver_;
-  cuda::DeviceScope scope_;
-  CUstream stream_;
+  const OpenDevice& device_;
+  std::unique_ptr<OpenDevice::Scope> scope_;
+  void* stream_;
   std::vector<Region> regions_;
 };
 
@@ -88,46 +86,57 @@ void view_tensor(const ir::Parameter& parameter, const Tensor& tensor,
   }
 }
 
+ir::BoundMember bind_member(const ir::Kernel& kernel, const signature::Call& call, std::size_t m,
+                            Mirror* mirror) {
+  const ir::Specialization& specialization = call.specialization(m);
+  const std::span<const std::int64_t> dimensions = call.dimensions(m);
+  ir::BoundMember member{specialization.types};
+  member.dimensions.assign(dimensions.begin(), dimensions.end());
+  if (call.is_list) member.label = " (member " + std::to_string(m) + ")";
+  for (std::size_t i = 0; i < call.parameter_count; ++i) {
+    const ir::Parameter& parameter = kernel.parameters[i];
+    const auto& [tensor, bits] = call.arguments(m)[i];
+    ir::BoundArgument& bound = member.arguments.emplace_back(
+        ir::BoundArgument{specialization.arguments[i].is_present, bits});
+    if (tensor == nullptr) continue;
+    bound.data =
+        mirror != nullptr ? mirror->on_host(*tensor) : static_cast<std::byte*>(tensor->data());
+    if (parameter.is_tensor()) {
+      view_tensor(parameter, *tensor, dimensions, bound);
+    } else {
+      bound.bits =
+          ir::convert(ir::Scalar::load(tensor->dtype(), bound.data), parameter.type.dtype).bits;
+    }
+  }
+  return member;
+}
+
 }  // namespace
+
+ir::BoundMember bind_on_host(const ir::Kernel& kernel, const signature::Call& call) {
+  return bind_member(kernel, call, 0, nullptr);
+}
 
 void interpret(Engine& engine, const ir::Kernel& kernel, const signature::Call& call,
                void* stream) {
   std::optional<Mirror> mirror;
-  if (call.device.kind == Device::Kind::cuda) {
-    engine.warn_once(
+  if (!signature::is_host(call.device)) {
+    engine.messages.warn_once(
         "KILN_INTERPRET is set, so tensors on the GPU are copied to the host and back");
-    mirror.emplace(engine.driver(), kernel, call, stream);
+    mirror.emplace(engine.devices.open(call.device), kernel, call, stream);
   }
   std::vector<ir::BoundMember> members;
-  for (std::size_t m = 0; m < call.members.size(); ++m) {
-    const ir::Specialization& specialization = call.specialization(m);
-    const std::span<const std::int64_t> dimensions = call.dimensions(m);
-    ir::BoundMember& member = members.emplace_back(ir::BoundMember{specialization.types});
-    member.dimensions.assign(dimensions.begin(), dimensions.end());
-    if (call.is_list) member.label = " (member " + std::to_string(m) + ")";
-    for (std::size_t i = 0; i < call.parameter_count; ++i) {
-      const ir::Parameter& parameter = kernel.parameters[i];
-      const auto& [tensor, bits] = call.arguments(m)[i];
-      ir::BoundArgument& bound = member.arguments.emplace_back(
-          ir::BoundArgument{specialization.arguments[i].is_present, bits});
-      if (tensor == nullptr) continue;
-      bound.data = mirror ? mirror->on_host(*tensor) : static_cast<std::byte*>(tensor->data());
-      if (parameter.is_tensor()) {
-        view_tensor(parameter, *tensor, dimensions, bound);
-      } else {
-        bound.bits =
-            ir::convert(ir::Scalar::load(tensor->dtype(), bound.data), parameter.type.dtype).bits;
-      }
-    }
-  }
+  for (std::size_t m = 0; m < call.members.size(); ++m)
+    members.push_back(bind_member(kernel, call, m, mirror ? &*mirror : nullptr));
   std::optional<ir::Kernel> shaped;
   if (kernel.is_tiled()) {
     ir::Specialization on_host = call.specialization(0);
     for (ir::Specialization::Argument& argument : on_host.arguments) argument.on_device = false;
     shaped = ir::with_shapes(kernel, on_host);
   }
-  ir::interpret(shaped ? *shaped : kernel, members,
-                [&](std::string_view line) { engine.say(line); });
+  ir::interpret(
+      shaped ? *shaped : kernel, members, [&](std::string_view line) { engine.messages.say(line); },
+      throw_if_interrupted);
   if (mirror) mirror->write_back();
 }
 

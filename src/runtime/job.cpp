@@ -18,6 +18,12 @@ std::uint64_t take(std::uint64_t& next, std::int64_t bytes) {
   return std::exchange(next, next + (bytes + 15) / 16 * 16);
 }
 
+bool has_map(const codegen::Plan& plan, const codegen::ScratchPlan& scratch) {
+  return std::ranges::any_of(plan.launches, [&](const codegen::Launch& launch) {
+    return std::ranges::count(launch.maps, scratch.address, &codegen::TensorMapPlan::address) > 0;
+  });
+}
+
 }  // namespace
 
 std::uint64_t Job::derive(const ir::Kernel& kernel, const ir::Input& input,
@@ -37,6 +43,7 @@ std::uint64_t Job::derive(const ir::Kernel& kernel, const ir::Input& input,
       return tensor.shape()[input.axis] == 1 ? 0 : tensor.strides()[input.axis];
     }
     case Kind::is_last_member: return is_last_member_ ? 1 : 0;
+    case Kind::member: return call.is_list ? member : ~std::uint64_t{0};
     case Kind::extent: return arguments[input.index].tensor->shape()[input.axis];
     case Kind::processors: return variants.front()->processors;
     case Kind::argument:
@@ -87,8 +94,11 @@ void Job::interleave_steps() {
   grouped_steps_.swap(steps_);
   steps_.clear();
   for (int number = 0; steps_.size() < grouped_steps_.size(); ++number) {
-    for (const Step& step : grouped_steps_) {
-      if (step.launch.number == number) steps_.push_back(step);
+    for (const bool has_checks : {true, false}) {
+      for (const Step& step : grouped_steps_) {
+        if (step.launch.number == number && step.launch.checks.empty() != has_checks)
+          steps_.push_back(step);
+      }
     }
   }
 }
@@ -122,7 +132,7 @@ void Job::fill_records(const ir::Kernel& kernel) {
     ++group;
   }
   if (variants.size() > 1) interleave_steps();
-  workspace_size_ = 0;
+  workspace_size_ = verdict_ = 0;
   if (!needs_workspace) return;
   kernel_name_ = kernel.name;
   count_partials();
@@ -145,6 +155,8 @@ void Job::place_workspace(void* workspace) {
 }
 
 std::uint64_t Job::lay_out_workspace(std::uint64_t address) {
+  if (std::ranges::any_of(steps_, [](const Step& step) { return !step.launch.checks.empty(); }))
+    verdict_ = take(address, 8);
   for (Partials& stage : partials_) {
     // The CPU leaves the totals in the first chunk's words, even when there is no chunk.
     const std::array shape{std::max<std::int64_t>(stage.chunks, 1), stage.words_per_chunk};
@@ -171,9 +183,10 @@ std::uint64_t Job::lay_out_workspace(std::uint64_t address) {
       for (std::size_t axis = 0; axis < scratch.extents.size(); ++axis) {
         shape[axis] = static_cast<std::int64_t>(record[scratch.extents[axis]]);
       }
-      record[scratch.address] = take(
-          address,
-          ir::scratch_bytes(kernel_name_, scratch.dtype, {shape.data(), scratch.extents.size()}));
+      const std::int64_t bytes =
+          ir::scratch_bytes(kernel_name_, scratch.dtype, {shape.data(), scratch.extents.size()});
+      // A TMA descriptor needs an element to point at, even in empty scratch.
+      record[scratch.address] = take(address, bytes == 0 && has_map(plan, scratch) ? 16 : bytes);
     }
   }
   return address;

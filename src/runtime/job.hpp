@@ -15,7 +15,7 @@ namespace kiln::runtime {
 /// The members that share a binary, at one stage.
 struct Step {
   const codegen::Launch& launch;
-  void* function;
+  const LoadedFunction& function;
   std::span<const std::uint64_t* const> records;
 };
 
@@ -39,6 +39,9 @@ class Job {
   [[nodiscard]] std::size_t workspace_size() const { return workspace_size_; }
   /// Puts the workspace's addresses into the records.
   void place_workspace(void* workspace);
+
+  /// The address of a word of workspace if any step has checks, and otherwise 0.
+  [[nodiscard]] std::uint64_t verdict() const { return verdict_; }
 
   /// In the order in which they must run.
   template <typename Visitor>
@@ -73,6 +76,7 @@ class Job {
   /// Whether the record being filled is the last to be launched.
   bool is_last_member_ = false;
   std::size_t workspace_size_ = 0;
+  std::uint64_t verdict_ = 0;
 
   /// The host program runs again only when its binary or its inputs differ from the last time.
   std::vector<std::uint64_t> registers_;

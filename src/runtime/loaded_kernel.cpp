@@ -7,9 +7,11 @@
 #include "ir/settings.hpp"
 #include "kiln/detail/text.hpp"
 #include "src/runtime/cpu/float_environment.hpp"
-#include "src/runtime/cpu/launch.hpp"
-#include "src/runtime/cuda/launch.hpp"
 #include "src/runtime/interpret.hpp"
+#include "src/runtime/interrupt.hpp"
+#include "src/runtime/search.hpp"
+#include "src/runtime/tune/lookup.hpp"
+#include "src/runtime/tune/shapes.hpp"
 #include "src/runtime/tune/tuner.hpp"
 
 namespace kiln::runtime {
@@ -58,23 +60,41 @@ void check_workspace(std::string_view kernel, std::size_t needed, const CallOpti
 
 Variant LoadedKernel::variant_of(const ir::Kernel& kernel, const ir::Specialization& specialization,
                                  Device device) const {
-  const Binary& binary = engine_->binary(kernel, specialization, device);
-  const bool is_gpu = device.kind == Device::Kind::cuda;
-  const int processors = is_gpu ? engine_->driver().device(device.index).multiprocessors : 0;
-  return {specialization, device, &binary, binary.functions(device.index), processors};
+  const auto found = std::make_shared<const Binary*>();
+  const auto find = [engine = engine_, specialization, device, found](const ir::Kernel& code) {
+    *found = &find_binary(*engine, code, specialization, engine->devices.open(device));
+  };
+  // Only work that may be abandoned needs a copy of the kernel.
+  if (Interrupt::current() == nullptr) {
+    find(kernel);
+  } else {
+    run_abandonable([find, copy = kernel] { find(copy); });
+  }
+  const Binary& binary = **found;
+  OpenDevice& opened = engine_->devices.open(device);
+  const DeviceDescription described = opened.describe();
+  if (binary.has_checks() && described.target.has_own_memory()) engine_->devices.expect_failures();
+  return {specialization, device, &opened, &binary, binary.functions(device), described.processors};
 }
 
 const Variant& LoadedKernel::load(const ir::Specialization& specialization, Device device) {
   Variant variant = variant_of(kernel_, specialization, device);
-  for (const auto& [shapes, choices] : engine_->winners(kernel_, specialization, device)) {
+  const deploy::Winners winners =
+      tune::find_winners(*engine_, kernel_, specialization, *variant.open_device);
+  // Tuning has measured this schedule against the others, which settles what a remark suspects.
+  if (winners.empty()) {
+    for (const std::string& warning : variant.binary->warnings())
+      engine_->messages.warn_once(warning);
+  }
+  for (const auto& [shapes, choices] : winners) {
     try {
       Variant tuned =
           variant_of(with_choices(kernel_, ir::choices_from(choices)), specialization, device);
       tuned.classes = tune::read_shapes(kernel_, shapes);
       variant.tuned.push_back(std::move(tuned));
     } catch (const Error& error) {
-      engine_->warn_once(fmt::format("{} runs untuned for {}: {}", kernel_.name,
-                                     detail::printable(shapes), error.what()));
+      engine_->messages.warn_once(fmt::format("{} runs untuned for {}: {}", kernel_.name,
+                                              detail::printable(shapes), error.what()));
     }
   }
   return variants_.add(signature_.hash(specialization), std::move(variant));
@@ -93,11 +113,12 @@ void LoadedKernel::plan(Job& job) {
 
 void LoadedKernel::run(Kernel::Arguments arguments, const CallOptions& given,
                        const Allocator& allocate) {
+  engine_->devices.raise_failure();
   const cpu::FloatEnvironment ieee;
   const BorrowedJob borrowed;
   Job& job = *borrowed;
   signature_.bind(arguments, signature::Purpose::run, job.call);
-  if (engine_->options().interpret) [[unlikely]] {
+  if (engine_->options.interpret) [[unlikely]] {
     return interpret(*engine_, kernel_, job.call, given.stream);
   }
   plan(job);
@@ -106,9 +127,9 @@ void LoadedKernel::run(Kernel::Arguments arguments, const CallOptions& given,
     if (allocate) options = {options.stream, allocate(size), size};
     check_workspace(kernel_.name, size, options);
   }
-  engine_->count_launches(job.call.device.kind == Device::Kind::cuda
-                              ? cuda::launch(engine_->driver(), job, options)
-                              : cpu::launch(job, options.workspace, engine_->options().threads));
+  OpenDevice& device =
+      job.variants.empty() ? engine_->devices.open(job.call.device) : *job.variants[0]->open_device;
+  engine_->launches.add(device.launch(job, options));
 }
 
 std::size_t LoadedKernel::prepare(Kernel::Arguments arguments) {
@@ -116,16 +137,17 @@ std::size_t LoadedKernel::prepare(Kernel::Arguments arguments) {
   const BorrowedJob borrowed;
   Job& job = *borrowed;
   signature_.bind(arguments, signature::Purpose::describe, job.call);
-  if (engine_->options().interpret) return 0;
+  if (engine_->options.interpret) return 0;
   plan(job);
   return job.workspace_size();
 }
 
 Tuning LoadedKernel::tune(Kernel::Arguments arguments) {
+  engine_->devices.raise_failure();
   const cpu::FloatEnvironment ieee;
   signature::Call call;
   signature_.bind(arguments, signature::Purpose::run, call);
-  const Options& options = engine_->options();
+  const Options& options = engine_->options;
   const auto refuse = [&](std::string_view why) {
     throw Error(fmt::format("cannot tune {}: {}", kernel_.name, why));
   };
@@ -137,9 +159,8 @@ Tuning LoadedKernel::tune(Kernel::Arguments arguments) {
 
   Tuning result = tune::search(*this, arguments, call);
   const ir::Specialization& specialization = call.specialization(0);
-  const codegen::Target target = engine_->target_of(call.device);
-  engine_->keep_winners(kernel_, specialization, target, engine_->name_of_device(call.device),
-                        {{tune::describe_shapes(kernel_, call.dimensions(0)), result.settings}});
+  tune::save_winners(*engine_, kernel_, specialization, engine_->devices.open(call.device),
+                     {{tune::describe_shapes(kernel_, call.dimensions(0)), result.settings}});
   // The newer variant hides the older.
   load(specialization, call.device);
   return result;

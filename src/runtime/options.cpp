@@ -8,6 +8,7 @@
 
 #include "cache/folder.hpp"
 #include "ir/scalar.hpp"
+#include "kiln/detail/path.hpp"
 #include "kiln/detail/text.hpp"
 #include "src/signature/spelling.hpp"
 
@@ -17,6 +18,12 @@ namespace {
 template <auto member>
 bool set_text(Options& options, std::string_view value) {
   options.*member = value;
+  return true;
+}
+
+template <auto member>
+bool set_path(Options& options, std::string_view value) {
+  options.*member = detail::expand_path(value);
   return true;
 }
 
@@ -52,7 +59,7 @@ bool set_bundles(Options& options, std::string_view value) {
   options.bundles.clear();
   while (!value.empty()) {
     const std::string_view path = signature::take_until(value, ":");
-    if (!path.empty()) options.bundles.emplace_back(path);
+    if (!path.empty()) options.bundles.push_back(detail::expand_path(path));
   }
   return true;
 }
@@ -72,7 +79,7 @@ struct Setting {
 constexpr std::string_view any_count = "a whole number from 1 up";
 
 constexpr auto settings = std::to_array<Setting>({
-    {"cache_dir", "KILN_CACHE_DIR", set_text<&Options::cache_dir>},
+    {"cache_dir", "KILN_CACHE_DIR", set_path<&Options::cache_dir>},
     {"cache_max_size", "KILN_CACHE_MAX_SIZE", set_max_size, "a size such as 500M or 2G"},
     {"cache_max_entries", "KILN_CACHE_MAX_ENTRIES", set_count<&Options::cache_max_entries>,
      any_count},
@@ -80,14 +87,14 @@ constexpr auto settings = std::to_array<Setting>({
     {"remote_cache", "KILN_REMOTE_CACHE", set_text<&Options::remote_cache>},
     {"bundles", "KILN_BUNDLES", set_bundles},
     {"compile", "KILN_COMPILE", set_compile, "never or auto"},
-    {"record", "KILN_RECORD", set_text<&Options::record>},
+    {"record", "KILN_RECORD", set_path<&Options::record>},
     {"interpret", "KILN_INTERPRET", set_flag<&Options::interpret>, "0 or 1"},
     {"log", "KILN_LOG", set_flag<&Options::log>, "0 or 1"},
     {"threads", "KILN_NUM_THREADS", set_count<&Options::threads>, any_count},
     {"lower_as", "KILN_LOWER_AS", set_text<&Options::lower_as>},
-    {"libcuda", "KILN_LIBCUDA", set_text<&Options::libcuda>},
-    {"libnvrtc", "KILN_LIBNVRTC", set_text<&Options::libnvrtc>},
-    {"libllvm", "KILN_LIBLLVM", set_text<&Options::libllvm>},
+    {"libcuda", "KILN_LIBCUDA", set_path<&Options::libcuda>},
+    {"libnvrtc", "KILN_LIBNVRTC", set_path<&Options::libnvrtc>},
+    {"libllvm", "KILN_LIBLLVM", set_path<&Options::libllvm>},
 });
 
 }  // namespace
@@ -119,6 +126,15 @@ void set_option(Options& options, std::string_view name, std::string_view value)
   }
   throw ArgumentError(fmt::format("there is no option '{}'{}", detail::printable(name),
                                   detail::suggestion(name, names)));
+}
+
+Options expand_paths(Options options) {
+  for (std::filesystem::path* path : {&options.cache_dir, &options.record, &options.libcuda,
+                                      &options.libnvrtc, &options.libllvm}) {
+    *path = detail::expand_path(*path);
+  }
+  for (std::filesystem::path& path : options.bundles) path = detail::expand_path(path);
+  return options;
 }
 
 bool is_text_option(std::string_view name) {

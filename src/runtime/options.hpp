@@ -12,6 +12,9 @@ namespace kiln::runtime {
 /// Sets the member `name` as its variable would. Throws ArgumentError.
 void set_option(Options& options, std::string_view name, std::string_view value);
 
+/// For options that a host has filled in itself. `set_option` expands the paths that it is given.
+Options expand_paths(Options options);
+
 /// Whether the member is a path or a name, and so would take any text, such as "false".
 bool is_text_option(std::string_view name);
 

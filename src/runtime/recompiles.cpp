@@ -42,6 +42,7 @@ std::string Recompiles::count(const ir::Kernel& kernel, const cache::Key& compil
   for (const cache::Field& field : compiled.fields) {
     if (field.name.starts_with(signature::argument_prefix)) identity += ' ' + field.name;
   }
+  const std::lock_guard lock(mutex_);
   History& history = kernels_[identity];
   if (history.has_warned) return {};
   for (const auto& [field, value] : compiled.fields) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <mutex>
 #include <set>
 #include <string>
 
@@ -21,6 +22,7 @@ class Recompiles {
     bool has_warned = false;
   };
 
+  std::mutex mutex_;
   /// By name and parameters.
   std::map<std::string, History> kernels_;
 };

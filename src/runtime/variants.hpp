@@ -15,9 +15,10 @@ namespace kiln::runtime {
 struct Variant {
   ir::Specialization specialization;
   Device device;
+  OpenDevice* open_device = nullptr;
   const Binary* binary = nullptr;
-  std::vector<void*> functions;
-  /// The multiprocessors of a GPU.
+  std::vector<LoadedFunction> functions;
+  /// As the device describes itself.
   int processors = 0;
   /// What tuning found for some shapes, and in each of those, the class of every dimension.
   std::vector<Variant> tuned;

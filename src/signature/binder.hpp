@@ -46,7 +46,6 @@ class Signature::Binder {
   void check_repeating_axes() const;
   /// Sets what the key says of lengths and layouts.
   void classify();
-  void check_pair(const Footprint& a, const Footprint& b) const;
 
   [[nodiscard]] const ir::Kernel& kernel() const { return signature_.kernel_; }
   [[nodiscard]] const ir::Parameter& declaration(std::size_t parameter) const {
@@ -63,6 +62,7 @@ class Signature::Binder {
   [[noreturn]] void refuse_repeat(std::size_t parameter) const;
   [[noreturn]] void refuse_non_tensor(std::size_t parameter, const Value& value) const;
   [[noreturn]] void refuse_self_overlap(std::size_t parameter, const Tensor& tensor) const;
+  [[noreturn]] void refuse_overlap(const Footprint& a, const Footprint& b) const;
   [[noreturn]] void refuse_address(std::size_t parameter, const Tensor& tensor) const;
   [[noreturn]] void refuse_name(std::string_view name) const;
   [[noreturn]] void refuse_missing(std::size_t parameter) const;

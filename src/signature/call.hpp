@@ -7,6 +7,7 @@
 
 #include "ir/specialization.hpp"
 #include "kiln/argument.hpp"
+#include "src/signature/conflict.hpp"
 #include "src/signature/overlap.hpp"
 
 namespace kiln::signature {
@@ -49,6 +50,7 @@ struct Call {
   std::vector<std::int64_t> merged;
   std::vector<Footprint> all_footprints;
   std::size_t footprint_count = 0;
+  ConflictSearch conflicts;
 
   [[nodiscard]] std::span<const Bound> arguments(std::size_t member) const {
     return {all_arguments.data() + member * parameter_count, parameter_count};

@@ -31,10 +31,6 @@ struct Describer {
 
 }  // namespace
 
-std::string describe(Device device) {
-  return device.kind == Device::Kind::cpu ? "cpu" : fmt::format("cuda:{}", device.index);
-}
-
 std::string describe(const Tensor& tensor) {
   return fmt::format("{}[{}]", name_of(tensor.dtype()), fmt::join(tensor.shape(), ","));
 }

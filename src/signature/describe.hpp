@@ -4,11 +4,10 @@
 #include <string>
 
 #include "kiln/argument.hpp"
+#include "src/signature/device.hpp"
 
 namespace kiln::signature {
 
-/// "cpu" or "cuda:1"
-std::string describe(Device device);
 /// "f32[2,3]"
 std::string describe(const Tensor& tensor);
 /// What follows "but got": "a tensor f32[2]", "the bool true".

@@ -59,12 +59,6 @@ std::vector<ir::Specialization> with_fallbacks(const ir::Kernel& kernel,
   return all;
 }
 
-bool runs_on(const codegen::Target& built, const codegen::Target& device) {
-  // A cubin runs on the later minor versions of its major one.
-  return built.kind == device.kind && built.level <= device.level &&
-         built.sm() / 10 == device.sm() / 10;
-}
-
 std::optional<StandIn> stand_in(const ir::Kernel& kernel, const ir::Specialization& wanted,
                                 const cache::Key& wanted_key, const cache::Key& offered) {
   if (!std::ranges::equal(wanted_key.fields, offered.fields, {}, &cache::Field::name,

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "cache/key.hpp"
-#include "codegen/target.hpp"
 #include "ir/kernel.hpp"
 #include "ir/specialization.hpp"
 
@@ -15,9 +14,6 @@ namespace kiln::signature {
 /// all of these in any layout. Some may be equal.
 std::vector<ir::Specialization> with_fallbacks(const ir::Kernel& kernel,
                                                const ir::Specialization& specialization);
-
-/// Whether code for `built` can run on `device`. A GPU may still lack the shared memory.
-bool runs_on(const codegen::Target& built, const codegen::Target& device);
 
 struct StandIn {
   ir::Specialization specialization;

@@ -3,83 +3,85 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
-#include <map>
 
 #include "ir/limits.hpp"
 
 namespace kiln::signature {
 namespace {
 
-/// The uses of `index` in `op` that do more than pick the element of a [*n] tensor.
-int uses_as_number(const ir::Kernel& kernel, const ir::Op& op, ir::Value index) {
-  int uses = 0;
-  const auto discount = [&](const ir::Op& inner) {
-    const bool is_access = inner.code == ir::Opcode::load || inner.code == ir::Opcode::store;
-    if (is_access && kernel.parameters[inner.parameter].is_erased) --uses;
-  };
-  for_each_use(op, [&](ir::Value value) { uses += value == index ? 1 : 0; });
-  discount(op);
-  for (const ir::Block& block : op.blocks) walk(block, discount);
-  return uses;
-}
+/// The axes of its tile along which a value may vary. Shapes are not yet known when a key is made.
+struct Variation {
+  bool along_rows = false, along_columns = false;
 
-/// Marks the values that come from a column's index, and the tensors that those index.
-void follow_columns(const ir::Block& block, std::vector<bool>& values, std::vector<bool>& tensors) {
-  const auto follows = [&](ir::Value value) { return values[value]; };
-  for (const ir::Op& op : block.ops) {
-    if (op.code == ir::Opcode::load || op.code == ir::Opcode::store) {
-      const std::span<const ir::Value> indices = indices_of(op);
-      const auto last = indices.last(std::min<std::size_t>(indices.size(), 2));
-      if (std::any_of(last.begin(), last.end(), follows)) tensors[op.parameter] = true;
-    } else if (is_arithmetic(op.code) || op.code == ir::Opcode::broadcast) {
-      values[op.result()] = std::any_of(op.operands.begin(), op.operands.end(), follows);
-    } else if (op.code == ir::Opcode::column_index || op.code == ir::Opcode::transpose) {
-      values[op.result()] = !follows(op.operands[0]);
+  Variation operator|(Variation other) const {
+    return {along_rows || other.along_rows, along_columns || other.along_columns};
+  }
+  friend bool operator==(Variation, Variation) = default;
+};
+
+class TileAccesses {
+ public:
+  explicit TileAccesses(const ir::Kernel& kernel)
+      : values_(kernel.values.size()), tensors_(kernel.parameters.size()) {
+    // A loop may hand its next iteration a tile, though it started from a scalar.
+    for (std::vector<Variation> before; before != values_;) {
+      before = values_;
+      visit(kernel.body);
     }
-    for (const ir::Block& inner : op.blocks) {
-      for (std::size_t i = 1; op.code == ir::Opcode::loop && i < inner.arguments.size(); ++i)
-        values[inner.arguments[i]] = follows(op.operands[i + 1]);
-      follow_columns(inner, values, tensors);
-      for (std::size_t i = 0; i < inner.yields.size(); ++i) {
-        if (follows(inner.yields[i])) values[op.results[i]] = true;
+  }
+
+  [[nodiscard]] const std::vector<bool>& tensors() const { return tensors_; }
+
+ private:
+  [[nodiscard]] Variation of_all(std::span<const ir::Value> values) const {
+    Variation all;
+    for (const ir::Value value : values) all = all | values_[value];
+    return all;
+  }
+
+  [[nodiscard]] Variation of_result(const ir::Op& op) const {
+    const Variation all = of_all(op.operands);
+    if (op.code == ir::Opcode::row_index) return {.along_rows = true};
+    if (op.code == ir::Opcode::column_index) return {.along_columns = true};
+    if (op.code == ir::Opcode::transpose) return {all.along_columns, all.along_rows};
+    return {all.along_rows && !is_column_reduction(op.code),
+            all.along_columns && !is_row_reduction(op.code)};
+  }
+
+  [[nodiscard]] bool depends_on_layout(std::span<const ir::Value> indices) const {
+    if (indices.empty()) return false;
+    return of_all(indices.last(std::min<std::size_t>(indices.size(), 2))).along_columns ||
+           (values_[indices.back()].along_rows && of_all(indices).along_columns);
+  }
+
+  void flow(ir::Value from, ir::Value to) { values_[to] = values_[to] | values_[from]; }
+
+  void visit(const ir::Block& block) {
+    for (const ir::Op& op : block.ops) {
+      const bool is_access = op.code == ir::Opcode::load || op.code == ir::Opcode::store;
+      if (is_access && depends_on_layout(indices_of(op))) tensors_[op.parameter] = true;
+      if (op.blocks.empty()) {
+        for (const ir::Value result : op.results) values_[result] = of_result(op);
+      }
+      for (const ir::Block& inner : op.blocks) {
+        for (std::size_t i = 0; op.code == ir::Opcode::loop && i < op.results.size(); ++i) {
+          flow(op.operands[i + 2], op.results[i]);
+          flow(op.results[i], inner.arguments[i + 1]);
+        }
+        visit(inner);
+        for (std::size_t i = 0; i < inner.yields.size(); ++i) flow(inner.yields[i], op.results[i]);
       }
     }
   }
-}
+
+  std::vector<Variation> values_;
+  std::vector<bool> tensors_;
+};
 
 }  // namespace
 
-OrderObservers::OrderObservers(const ir::Kernel& kernel) {
-  std::map<ir::Value, std::size_t> presences;
-  walk(kernel.body, [&](const ir::Op& op) {
-    if (op.code == ir::Opcode::present) presences[op.result()] = op.parameter;
-  });
-  walk(kernel.body, [&](const ir::Op& each) {
-    if (each.code != ir::Opcode::each) return;
-    const ir::Value index = each.blocks[0].arguments[0];
-    int uses = uses_as_number(kernel, each, index);
-    for (const ir::Op& op : each.blocks[0].ops) {
-      if (op.code != ir::Opcode::branch || !presences.contains(op.operands[0])) continue;
-      int guarded = 0;
-      for (const ir::Op& inner : op.blocks[0].ops) guarded += uses_as_number(kernel, inner, index);
-      if (guarded > 0) guards_.push_back(presences[op.operands[0]]);
-      uses -= guarded;
-    }
-    always_ |= uses > 0 || each.block_size > 0 || !each.results.empty();
-  });
-}
-
-bool OrderObservers::are_in(const ir::Specialization& specialization) const {
-  return always_ || std::ranges::any_of(guards_, [&](std::size_t parameter) {
-           return specialization.arguments[parameter].is_present;
-         });
-}
-
 std::vector<bool> tensors_with_tile_columns(const ir::Kernel& kernel) {
-  std::vector<bool> result(kernel.parameters.size());
-  std::vector<bool> follows_columns(kernel.values.size());
-  follow_columns(kernel.body, follows_columns, result);
-  return result;
+  return TileAccesses(kernel).tensors();
 }
 
 void classify_layout(const ir::Parameter& parameter, const Tensor& tensor,

@@ -10,23 +10,12 @@
 
 namespace kiln::signature {
 
-/// What makes results depend on which element is number i: a use of the index, or a reduction.
-class OrderObservers {
- public:
-  explicit OrderObservers(const ir::Kernel& kernel);
-
-  /// A use under `if present(x)`, directly inside a stage, counts only when the call gives x.
-  [[nodiscard]] bool are_in(const ir::Specialization& specialization) const;
-
- private:
-  bool always_ = false;
-  std::vector<std::size_t> guards_;
-};
-
-/// For each parameter, whether the columns of some tile run along one of its last two axes. Only
-/// then is its layout worth a place in the key.
+/// For each parameter, whether the columns of some tile run along one of its last two axes, or the
+/// rows of a tile that has columns run along its last. Only then is its layout worth a place in the
+/// key.
 std::vector<bool> tensors_with_tile_columns(const ir::Kernel& kernel);
 
+/// A tensor counts as aligned only if TMA can describe it, so all its extents then fit an i32.
 void classify_layout(const ir::Parameter& parameter, const Tensor& tensor,
                      ir::Specialization::Argument& specialized);
 

@@ -11,7 +11,9 @@ namespace kiln::signature {
 struct Footprint {
   std::uintptr_t begin = 0, end = 0;
   const Tensor* tensor = nullptr;
-  std::uint32_t parameter = 0, member = 0;
+  std::uint32_t member = 0;
+  std::uint16_t parameter = 0;
+  bool is_written = false;
 };
 
 inline constexpr auto starts_before = [](const Footprint& a, const Footprint& b) {
@@ -30,5 +32,10 @@ inline Footprint footprint_of(const Tensor& tensor) {
 // Both are exact, except that strides contrived to make the search long count as overlapping.
 bool overlaps_itself(const Tensor& tensor);
 bool overlap(const Footprint& a, const Footprint& b);
+
+/// Whether they overlap, and one is written.
+inline bool conflict(const Footprint& a, const Footprint& b) {
+  return b.begin < a.end && a.begin < b.end && (a.is_written || b.is_written) && overlap(a, b);
+}
 
 }  // namespace kiln::signature

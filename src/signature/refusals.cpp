@@ -42,9 +42,18 @@ void Signature::Binder::refuse_self_overlap(std::size_t parameter, const Tensor&
                      describe(tensor), fmt::join(tensor.strides(), ",")));
 }
 
+void Signature::Binder::refuse_overlap(const Footprint& a, const Footprint& b) const {
+  const Footprint& written = a.is_written ? a : b;
+  const Footprint& other = a.is_written ? b : a;
+  refuse(fmt::format("argument {} is written, but overlaps {}; give each its own memory",
+                     label(written.parameter, written.member),
+                     label(other.parameter, other.member)));
+}
+
 void Signature::Binder::refuse_address(std::size_t parameter, const Tensor& tensor) const {
-  refuse(parameter, fmt::format("is {}, but its address is not a multiple of {}",
-                                name_of(tensor.dtype()), size_of(tensor.dtype())));
+  refuse(parameter,
+         fmt::format("is {}, but its address is not a multiple of {}, as a GPU needs; pass a copy",
+                     name_of(tensor.dtype()), size_of(tensor.dtype())));
 }
 
 void Signature::Binder::refuse_name(std::string_view name) const {

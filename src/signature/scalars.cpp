@@ -28,7 +28,7 @@ std::optional<Scalar> read_host_scalar(const Value& value) {
   if (const auto* x = std::get_if<std::uint64_t>(&given)) return {{DType::u64, *x}};
   if (const auto* x = std::get_if<bool>(&given)) return {{DType::boolean, *x ? 1U : 0U}};
   const Tensor* tensor = tensor_in(value);
-  if (tensor == nullptr || tensor->rank() > 0 || tensor->device() != Device::cpu() ||
+  if (tensor == nullptr || tensor->rank() > 0 || !is_host(tensor->device()) ||
       tensor->data() == nullptr) {
     return std::nullopt;
   }
@@ -76,7 +76,7 @@ std::string scalar_refusal(const Value& value, DType dtype, std::string_view nam
   }
   const std::optional<Scalar> given = read_host_scalar(value);
   if (tensor != nullptr && !given && is_right_kind(tensor->dtype(), dtype)) {
-    if (tensor->device() == Device::cpu()) return "has no data: its pointer is null";
+    if (is_host(tensor->device())) return "has no data: its pointer is null";
     return fmt::format(
         "is {0}, but got {1} on the GPU, where its range cannot be checked; make it {0}",
         name_of(dtype), describe(value));

@@ -7,6 +7,7 @@
 
 #include "src/signature/binder.hpp"
 #include "src/signature/describe.hpp"
+#include "src/signature/empty_list.hpp"
 #include "src/signature/layout.hpp"
 #include "src/signature/scalars.hpp"
 
@@ -203,7 +204,7 @@ const Tensor& Signature::Binder::require_device_scalar(std::size_t parameter,
   const Rule& rule = rules_[parameter];
   const auto* tensor = std::get_if<const Tensor*>(&detail::variant_of(value));
   const bool is_on_gpu =
-      tensor != nullptr && (*tensor)->rank() == 0 && (*tensor)->device() != Device::cpu();
+      tensor != nullptr && (*tensor)->rank() == 0 && !is_host((*tensor)->device());
   if (is_on_gpu && rule.kind == Kind::constant) {
     refuse(parameter,
            "is compiled into the kernel, so the host must know it, but it is on the GPU; "
@@ -223,13 +224,21 @@ void Signature::Binder::bind_device_scalar(std::size_t parameter, const Value& v
 }
 
 void Signature::Binder::check_scalars_of_empty_list() const {
+  std::vector<Known> known(rules_.size());
   for (std::size_t i = 0; i < rules_.size(); ++i) {
-    if (!has(given_ & ~lists_, i) || rules_[i].kind == Kind::tensor || is_nothing(*values_[i]))
-      continue;
-    std::uint64_t bits = 0;
-    if (!convert_host_scalar(*values_[i], rules_[i].dtype, bits))
+    const bool is_given = has(given_, i) && !is_nothing(*values_[i]);
+    if (has(lists_, i) || (!is_given && rules_[i].has_threshold)) continue;
+    if (!is_given && has(signature_.required_, i)) refuse_missing(i);
+    known[i].is_present = is_given || signature_.default_classes_[i].is_present;
+    if (rules_[i].kind == Kind::tensor) continue;
+    std::uint64_t bits = signature_.defaults_[i].bits;
+    if (!is_given || convert_host_scalar(*values_[i], rules_[i].dtype, bits)) {
+      known[i].bits = bits;
+    } else {
       require_device_scalar(i, *values_[i]);
+    }
   }
+  check_known_requirements(kernel(), known);
 }
 
 void Signature::Binder::bind_tensor(std::size_t parameter, const Rule& rule, const Value& value) {
@@ -318,12 +327,14 @@ void Signature::Binder::bind_memory(std::size_t parameter, const Rule& rule, con
     if (purpose_ == Purpose::run) refuse(parameter, "has no data: its pointer is null");
     return;
   }
-  if ((address & (size_of(tensor.dtype()) - 1)) != 0) refuse_address(parameter, tensor);
+  if ((address & (size_of(tensor.dtype()) - 1)) != 0 && !is_host(tensor.device()))
+    refuse_address(parameter, tensor);
   if (member_ > 0 && !has(lists_, parameter)) return;
   Footprint& footprint = call_.all_footprints[call_.footprint_count++];
   footprint = footprint_of(tensor);
-  footprint.parameter = static_cast<std::uint32_t>(parameter);
   footprint.member = static_cast<std::uint32_t>(member_);
+  footprint.parameter = static_cast<std::uint16_t>(parameter);
+  footprint.is_written = rule.is_written;
 }
 
 void Signature::Binder::classify() {
@@ -367,24 +378,15 @@ void Signature::Binder::join_group() {
 void Signature::Binder::check_overlaps() {
   const std::span<Footprint> all(call_.all_footprints.data(), call_.footprint_count);
   // Trying every pair of a few is quicker than sorting them.
-  const bool sorts = all.size() > 8;
-  if (sorts) std::sort(all.begin(), all.end(), starts_before);
+  if (all.size() > 8) {
+    if (const auto found = call_.conflicts.find(all)) refuse_overlap(*found->first, *found->second);
+    return;
+  }
   for (auto a = all.begin(); a != all.end(); ++a) {
     for (auto b = a + 1; b != all.end(); ++b) {
-      if (b->begin >= a->end && sorts) break;
-      if (b->begin < a->end && a->begin < b->end) check_pair(*a, *b);
+      if (conflict(*a, *b)) refuse_overlap(*a, *b);
     }
   }
-}
-
-void Signature::Binder::check_pair(const Footprint& a, const Footprint& b) const {
-  const bool writes_a = rules_[a.parameter].is_written;
-  if ((!writes_a && !rules_[b.parameter].is_written) || !overlap(a, b)) return;
-  const Footprint& written = writes_a ? a : b;
-  const Footprint& other = writes_a ? b : a;
-  refuse(fmt::format("argument {} is written, but overlaps {}; give each its own memory",
-                     label(written.parameter, written.member),
-                     label(other.parameter, other.member)));
 }
 
 }  // namespace kiln::signature

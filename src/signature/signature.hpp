@@ -8,6 +8,7 @@
 #include "ir/kernel.hpp"
 #include "src/signature/call.hpp"
 #include "src/signature/layout.hpp"
+#include "src/signature/order.hpp"
 #include "src/signature/rule.hpp"
 
 namespace kiln::signature {

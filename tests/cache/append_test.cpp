@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <csignal>
 
 #include "tests/cache/faults.hpp"
 #include "tests/cache/fixture.hpp"
@@ -15,7 +16,7 @@ using namespace std::chrono_literals;
 struct Text {
   void append(const std::vector<std::string>& lines,
               std::chrono::milliseconds patience = 1h) const {
-    cache::append_new_lines(path, "heading", lines, patience);
+    cache::append_new_lines(path, {"heading", "older", "(heading)"}, lines, patience);
   }
 
   TemporaryFolder folder;
@@ -56,6 +57,23 @@ TEST_CASE_METHOD(Text, "a dead writer's lock and half line cost only a wait") {
   CHECK(content_of(path) == "heading\none\nthr\nthree\n");
 }
 
+TEST_CASE_METHOD(Text, "a stopped writer is passed, and overwrites nothing when it goes on") {
+  const NoAtomicAppend nfs;
+  append({"one"});
+  const pid_t writer = spawn([&] {
+    // The first read looks for the lines, and takes 4 calls. The second is under the lock.
+    const Fault stop(Call::pread, Fault::stops, 5);
+    append({"two"});
+    return true;
+  });
+  REQUIRE(has_stopped(writer));
+  CHECK(fs::exists(path.string() + ".kiln-lock"));
+  append({"three"}, 20ms);
+  kill(writer, SIGCONT);
+  CHECK(succeeds(writer));
+  CHECK(content_of(path) == "heading\none\nthree\ntwo\n");
+}
+
 TEST_CASE_METHOD(Text, "what is in the lock's place is neither removed nor waited for") {
   const bool is_in_folder = GENERATE(false, true);
   if (is_in_folder) fs::create_directory(folder.path() / "list.kiln-lock");
@@ -76,6 +94,15 @@ TEST_CASE_METHOD(Text, "half a heading is completed") {
   overwrite(path, "head");
   append({"one"});
   CHECK(content_of(path) == "heading\none\n");
+}
+
+TEST_CASE_METHOD(Text, "a file of the earlier format is marked once, when it gains a line") {
+  overwrite(path, "older\none");
+  append({});
+  CHECK(content_of(path) == "older\none");
+  append({"two"});
+  append({"three"});
+  CHECK(content_of(path) == "older\none\n(heading)\ntwo\nthree\n");
 }
 
 TEST_CASE_METHOD(Text, "text that lacks the heading is left alone") {

@@ -38,9 +38,19 @@ const std::string version_1 =
 
 const cache::Entry sample{.key = {{{"kernel", "lion"}}}, .binary = "code"};
 
-TEST_CASE("version 1 of the bundle format keeps its bytes") {
-  CHECK(cache::encode_bundle({{"targets", "sm_80"}}, "lion", {sample}) == version_1);
-  const cache::Bundle bundle(version_1);
+const std::string version_2 =
+    "kiln-bdl"
+    "\2\0\0\0\0\0\0\0"
+    "\202\0\0\0\0\0\0\0"
+    "3663ed1b1806dafa7cddebfd6dc3dd61"s +
+    version_1.substr(56);
+
+TEST_CASE("version 2 of the bundle format keeps its bytes") {
+  CHECK(cache::encode_bundle({{"targets", "sm_80"}}, "lion", {sample}) == version_2);
+}
+
+TEST_CASE("each version of the bundle format is read") {
+  const cache::Bundle bundle(GENERATE(version_1, version_2));
   CHECK(value_of(bundle.notes(), "targets") == "sm_80");
   CHECK(bundle.manifest() == "lion");
   REQUIRE(bundle.find(sample.key) != nullptr);
@@ -49,14 +59,14 @@ TEST_CASE("version 1 of the bundle format keeps its bytes") {
 }
 
 TEST_CASE("a bundle that is cut or flipped at any offset gives no entry") {
-  for (std::size_t offset = 0; offset < version_1.size(); ++offset) {
-    std::string flipped = version_1;
+  for (std::size_t offset = 0; offset < version_2.size(); ++offset) {
+    std::string flipped = version_2;
     flipped[offset] = static_cast<char>(flipped[offset] ^ 1 << offset % 8);
-    for (const std::string& bad : {version_1.substr(0, offset), flipped}) {
+    for (const std::string& bad : {version_2.substr(0, offset), flipped}) {
       CAPTURE(offset);
       message_of<cache::FormatError>([&] {
         const cache::Bundle bundle(bad);
-        CHECK(bundle.is_cut_short() == (bad.size() < version_1.size()));
+        CHECK(bundle.is_cut_short() == (bad.size() < version_2.size()));
         return bundle.entry(bundle.items().begin()->second);
       });
     }
@@ -65,10 +75,10 @@ TEST_CASE("a bundle that is cut or flipped at any offset gives no entry") {
 
 TEST_CASE("a later version of the bundle format is named") {
   cache::Encoder head("kiln-bdl");
-  head.number(2);
+  head.number(3);
   head.number(0);
   CHECK(message_of<cache::VersionError>([&] { cache::Bundle(std::move(head).seal()); }) ==
-        "it has format version 2, and this Kiln reads version 1");
+        "it has format version 3, and this Kiln reads version 2");
 }
 
 TEST_CASE("keys with equal ids each get their own entry of a bundle") {

@@ -35,6 +35,10 @@ bool Fault::strike(Call call) {
     const int index = fault->calls_++;
     if (fault->only_.value_or(index) != index) continue;
     if (fault->error_number_ == kills) std::raise(SIGKILL);
+    if (fault->error_number_ == stops) {
+      std::raise(SIGSTOP);
+      continue;
+    }
     ++fault->strikes_;
     errno = fault->error_number_;
     return true;

@@ -11,6 +11,8 @@ class Fault {
  public:
   /// In place of an error number: the process dies by SIGKILL.
   static constexpr int kills = -1;
+  /// The same for SIGSTOP. The call goes ahead when the process does.
+  static constexpr int stops = -2;
 
   /// Fails the calls of one kind with `error_number`: all, or `only` the one counted from 0.
   Fault(Call call, int error_number, std::optional<int> only = std::nullopt);

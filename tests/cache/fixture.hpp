@@ -43,6 +43,12 @@ inline void overwrite(const std::filesystem::path& path, std::string_view conten
   std::ofstream(path, std::ios::binary) << content;
 }
 
+/// Waits until the child stops or ends.
+inline bool has_stopped(pid_t child) {
+  int status = 0;
+  return waitpid(child, &status, WUNTRACED) == child && WIFSTOPPED(status);
+}
+
 /// A cache folder that does not exist yet.
 struct CacheFixture {
   using Paths = std::set<std::filesystem::path>;

@@ -3,8 +3,10 @@
 #include <cerrno>
 #include <chrono>
 #include <csignal>
+#include <optional>
 #include <thread>
 
+#include "cache/lock.hpp"
 #include "tests/cache/faults.hpp"
 #include "tests/cache/fixture.hpp"
 
@@ -19,7 +21,7 @@ struct RaceFixture : CacheFixture {
   /// Slow enough for the others to arrive, and counted across processes.
   [[nodiscard]] cache::Entry build() const {
     std::ofstream(root.path() / "builds", std::ios::app) << '.';
-    std::this_thread::sleep_for(100ms);
+    std::this_thread::sleep_for(build_time);
     return entry_of(key);
   }
 
@@ -50,6 +52,7 @@ struct RaceFixture : CacheFixture {
   }
 
   cache::Key key = key_of(1);
+  std::chrono::milliseconds build_time = 100ms;
 };
 
 TEST_CASE_METHOD(RaceFixture, "processes that want one cold key build it once") {
@@ -118,6 +121,48 @@ TEST_CASE_METHOD(RaceFixture, "a child forked during a build does not keep the k
   check_key_is_unlocked();
   kill(child, SIGKILL);
   waitpid(child, nullptr, 0);
+}
+
+// The deadline is an hour, so these end only if the waiter sees that the holder has stopped.
+TEST_CASE_METHOD(RaceFixture, "a holder that is stopped keeps no one waiting") {
+  std::optional<Fault> no_locks;
+  if (GENERATE(false, true)) no_locks.emplace(Call::fcntl, ENOLCK);
+  cache::Store store = open({.lock_deadline = 1h});
+  const pid_t holder = spawn([&] {
+    // By then it holds both the key and the totals.
+    const Fault stop(Call::rename, Fault::stops);
+    return is_served(store);
+  });
+  REQUIRE(has_stopped(holder));
+  CHECK(holds_in_a_child([&] {
+    // A wait for each of these would outlast the child's 30 seconds.
+    for (int other = 2; other < 40; ++other) get(store, key_of(other));
+    return is_served(store);
+  }));
+  kill(holder, SIGCONT);
+  CHECK(succeeds(holder));
+  CHECK(builds() == 2);
+  CHECK(files().size() == 39);
+  CHECK(get_afresh(key).was_cached);
+}
+
+TEST_CASE_METHOD(RaceFixture, "a build that outlasts the waiters' patience is still done once") {
+  std::optional<Fault> no_locks;
+  if (GENERATE(false, true)) no_locks.emplace(Call::fcntl, ENOLCK);
+  build_time = cache::lock_patience + 1s;
+  race_processes();
+  CHECK(builds() == 1);
+  check_one_valid_entry();
+}
+
+TEST_CASE_METHOD(RaceFixture, "a holder whose lock was broken leaves the next holder's alone") {
+  const std::filesystem::path path = root.path() / "lock";
+  std::optional<cache::FolderLock> first(std::in_place, path, 1h, 1h);
+  CHECK_FALSE(first->was_broken());
+  const cache::FolderLock second(path, 10ms, 1h);
+  CHECK(first->was_broken());
+  first.reset();
+  CHECK(std::filesystem::exists(path));
 }
 
 TEST_CASE_METHOD(RaceFixture, "a stuck builder delays only its key, and only until the deadline") {

@@ -146,6 +146,7 @@ TEST_CASE("the default folder follows XDG_CACHE_HOME, then HOME") {
   };
   CHECK(gives("/xdg", "/home/a", "/xdg/kiln"));
   CHECK(gives(nullptr, "/home/a", "/home/a/.cache/kiln"));
+  CHECK(gives("~/xdg", "/home/a", "/home/a/xdg/kiln"));
   CHECK(gives("relative", "/home/a", "/home/a/.cache/kiln"));
   CHECK(gives("", "", ""));
   CHECK(gives(nullptr, nullptr, ""));

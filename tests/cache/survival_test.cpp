@@ -55,7 +55,7 @@ TEST_CASE_METHOD(Troubled, "500 writers that are killed at random points leave n
                              Call::unlink, Call::fcntl, Call::opendir};
   // A killed process loses nothing that it has written, synced or not.
   const Fault no_sync(Call::fsync, EINVAL);
-  // With real locks, one that a dead writer kept would outlast the test's time limit.
+  // A real lock ends with its holder. A folder in its place would cost each writer a wait.
   cache::Store store = open({.max_entries = 6, .lock_deadline = no_locks ? 20ms : 1h});
   for (int killed = 0; killed < 500;) {
     std::array<pid_t, at_once> writers{};
@@ -148,7 +148,7 @@ TEST_CASE_METHOD(CacheFixture, "without locks, a killed builder's key is freed a
   })));
   const fs::path lock = path_of(key_of(1)).native() + ".lock";
   CHECK(fs::exists(lock));
-  cache::Store store = open({.lock_deadline = 1s});
+  cache::Store store = open();
   CHECK(get(store, key_of(1)).entry == entry_of(key_of(1)));
   CHECK_FALSE(fs::exists(lock));
 }

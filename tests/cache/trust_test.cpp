@@ -1,3 +1,5 @@
+#include <sys/stat.h>
+
 #include "tests/cache/fixture.hpp"
 
 namespace kiln::test::trust_test {

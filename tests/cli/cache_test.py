@@ -110,8 +110,8 @@ def test_emit_prints_stages_and_stores_nothing(kiln):
 
 
 @pytest.mark.usefixtures("needs_nvrtc")
-@pytest.mark.parametrize(("rows", "lowering"), [(128, "sm_90a"), (192, "portable")])
-def test_a_grid_too_large_for_a_faster_way_takes_a_slower_one(kiln, rows, lowering):
+@pytest.mark.parametrize("rows", [128, 192])
+def test_a_grid_too_large_for_the_fastest_way_keeps_what_fits(kiln, rows):
     kiln.write(
         "wide.kiln",
         f"""kernel wide(a: bf16[m, n], y: inout f32[m, n]) {{ grid i in 2 {{
@@ -120,9 +120,10 @@ def test_a_grid_too_large_for_a_faster_way_takes_a_slower_one(kiln, rows, loweri
           atomic_add(y[r, c], x); atomic_add(y[r + 1, c], x)
         }} }}""",
     )
-    kiln.text("compile wide.kiln a=bf16[256,256] y=f32[a] --target sm_90a")
-    (entry,) = kiln.entries()
-    assert entry["notes"]["lowering"] == lowering
+    report = kiln.report("compile wide.kiln a=bf16[256,256] y=f32[a] --target sm_90a --explain")
+    (grid,) = report["grids"]
+    assert grid["back_end"] == "TMA and wgmma"
+    assert grid["shared_bytes"] <= 227 * 1024
 
 
 def test_emit_shows_cuda_source_with_no_compiler(kiln):
@@ -207,6 +208,14 @@ def unprivileged(kiln):
             os.chown(name, NOBODY, NOBODY)
             options = {"user": NOBODY, "group": NOBODY, "extra_groups": []}
         yield program, options
+
+
+def test_a_cache_folder_typed_with_a_tilde_is_under_the_home_folder(kiln):
+    env = {"HOME": str(kiln.folder / "home"), "KILN_CACHE_DIR": "~/kc"}
+    kiln.run(LION, env=env)
+    assert len(list(kiln.folder.glob("home/kc/*.kiln-entry"))) == 1
+    assert len(kiln.report("cache ls", env=env)["entries"]) == 1
+    assert not (kiln.folder / "~").exists()
 
 
 def home_at(path):

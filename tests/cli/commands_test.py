@@ -17,8 +17,8 @@ INTERFACE = {
     "kernels": "name --json --source",
     "check": "files --json",
     "run": f"{CALL} --device --seed --output --check",
-    "compile": f"{CALL} --target --emit --manifest --request -o,--output --exact --depfile "
-    "-j,--jobs",
+    "compile": f"{CALL} --target --emit --explain --manifest --request -o,--output "
+    "--exact --depfile -j,--jobs",
     "bench": f"{CALL} --device --seed",
     "tune": f"{CALL} --device --seed",
     "cache": "ls show stats why verify prune clear",
@@ -99,7 +99,7 @@ def test_kernels_shows_the_one_that_is_named(kiln):
     assert [k["name"] for k in kiln.report("kernels matmul")["kernels"]] == ["matmul"]
 
 
-@pytest.mark.parametrize("name", ["attention", "attention_schedule"])
+@pytest.mark.parametrize("name", ["attention", "optim"])
 def test_kernels_prints_the_text_of_a_kernel_or_a_module(kiln, name):
     text = (Path(__file__).parents[2] / f"src/kernels/{name}.kiln").read_text()
     assert kiln.text(f"kernels {name} --source") == text

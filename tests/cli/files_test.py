@@ -227,3 +227,48 @@ def test_a_damaged_file_is_refused(kiln, content, message):
     refusal = kiln.refusal(f"run lion --inputs in.safetensors {STEP}", code=1)
     assert refusal.startswith("kiln: 'in.safetensors' is not a valid safetensors file: ")
     assert message in refusal
+
+
+def test_an_error_about_a_member_gives_the_name_that_it_has_in_its_file(kiln):
+    tensors = {"bias": floats(1), "position_ids": np.arange(2), "weight": floats(1, 2, 3)}
+    save_file(tensors, kiln.folder / "model.safetensors")
+    save_file({name: floats(1) for name in tensors}, kiln.folder / "ones.safetensors")
+    kiln.write(
+        "k.kiln", "kernel k(x: f32[*n], y: out f32[*n]) { require n < 3, \"'x[2]' exists\" }"
+    )
+
+    def refusal(command, **options):
+        return kiln.refusal(f"{command} --device cpu", code=2, **options)
+
+    step = "lion p=model.safetensors m=[p]:0 lr=1"
+    for message in (
+        refusal(f"run {step} g=[p]"),
+        refusal(f"bench {step} g=[p]"),
+        kiln.refusal(f"compile {step} g=[p] --target cpu", code=2),
+    ):
+        assert "argument 'p.position_ids' must have dtype f16, bf16, f32 or f64" in message
+    message = refusal(f"run {step} g=ones.safetensors --exclude position_ids")
+    assert "'g.weight' must have the shape of 'p.weight', f32[3], but got f32[1]" in message
+    message = refusal("run k.kiln x=model.safetensors")
+    assert "must have dtype f32, but got i64[2] (tensor 'position_ids')" in message
+    message = refusal("run k.kiln x=model.safetensors --exclude position_ids")
+    assert "k: 'x[2]' exists (tensor 'weight')" in message
+    assert "argument 'p[1]' must have dtype" in refusal("run lion p=f32[1],i32[1] g=[p] m=[p] lr=1")
+
+
+def test_a_tilde_that_no_shell_has_expanded_is_the_home_folder(kiln):
+    home = kiln.folder / "home"
+    home.mkdir()
+    (home / "scale.kiln").write_text(SCALE)
+    (home / "app.manifest").write_text("kiln-manifest 1\n~/scale.kiln x=f32\n")
+    save_file({"x": floats(1, 2)}, home / "in.safetensors")
+    env = {"HOME": str(home)}
+    kiln.run("~/scale.kiln:scale x=~/in.safetensors --output x=~/once.safetensors", env=env)
+    kiln.run("~/scale.kiln --inputs=~/once.safetensors --output=~/twice.safetensors", env=env)
+    assert read(kiln, "home/twice.safetensors") == {"x": [4, 8]}
+    kiln.text("check ~/scale.kiln", env=env)
+    kiln.text(
+        "compile --manifest=~/app.manifest --target cpu --exact -o ~/b --depfile ~/d", env=env
+    )
+    assert len(kiln.report("cache ls --bundle=~/b", env=env)["entries"]) == 1
+    assert (home / "d").exists()

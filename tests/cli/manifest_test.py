@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.bundles import SERVER, build
+from support.bundles import SERVER, build, texts_in
 from support.program import SCALE, Program, origin
 
 
@@ -20,7 +20,7 @@ def test_a_recording_of_many_processes_runs_elsewhere_with_no_compiler(kiln, dev
         env = {"KILN_RECORD": "app.manifest"}
         list(pool.map(lambda call: kiln.run(call, device=device, env=env), calls * 4))
     heading, *lines = (kiln.folder / "app.manifest").read_text().splitlines()
-    assert heading == "kiln-manifest 1"
+    assert heading == "kiln-manifest 2"
     assert len(lines) == len(set(lines)) == 6  # Two texts and four requests.
 
     # The machine that builds has neither the kernels' files nor a driver.
@@ -38,7 +38,7 @@ def test_a_recording_of_many_processes_runs_elsewhere_with_no_compiler(kiln, dev
     assert not (kiln.folder / "unused").exists()
 
 
-def test_a_bundle_carries_imported_files_but_not_the_library(kiln):
+def test_a_bundle_carries_imported_files(kiln):
     (kiln.folder / "parts").mkdir()
     kiln.write("math.kiln", 'import "own.kiln"\nfn rule(a: f32) -> f32 { return exp(a) * TWO }\n')
     kiln.write("parts/more.kiln", 'import"../math.kiln"fn more(a: f32) -> f32 { return rule(a) }')
@@ -74,16 +74,20 @@ def test_a_manifest_works_as_people_save_it(kiln, manifest):
     assert build(kiln, manifest) == ["lion p=bf16 g=bf16 m=bf16", "lion p=f16 g=f16 m=f16"]
 
 
-VERSION_1 = (
-    "kiln-manifest 1\n"
-    r'+ @e11637261f31fc55 "import  _1 \n// \"a\"\x3b \\\nkernel double(x: inout f32[*n]) '
-    r'{ each i in n { x[i] = twice(x[i]) } }\n" "fn twice(a: f32) -> f32 { return a + a }\n";'
-    "\n+ @e11637261f31fc55:double x=f32;\n"
+FILES = (
+    r'"import  _1 \n// \"a\"\x3b \\\nkernel double(x: inout f32[*n]) '
+    r'{ each i in n { x[i] = twice(x[i]) } }\n" "fn twice(a: f32) -> f32 { return a + a }\n"'
+)
+VERSION_1 = f"kiln-manifest 1\n+ @e11637261f31fc55 {FILES};\n+ @e11637261f31fc55:double x=f32;\n"
+VERSION_2 = (
+    f"kiln-manifest 2\n+ @0bc853b14062e666 format=2 {FILES};\n+ @0bc853b14062e666:double x=f32;\n"
 )
 
 
-def test_version_1_of_a_recording_keeps_its_text_and_builds(kiln):
-    build(kiln, VERSION_1)
+@pytest.mark.parametrize("recording", [VERSION_1, VERSION_2], ids=["1", "2"])
+def test_each_version_of_a_recording_builds_and_the_last_keeps_its_text(kiln, recording):
+    build(kiln, recording)
+    assert kiln.report("cache show --bundle app.kilnbundle")["manifest"] == VERSION_2
     kiln.write("twice.kiln", "fn twice(a: f32) -> f32 { return a + a }\n")
     kiln.write(
         "own.kiln",
@@ -91,7 +95,27 @@ def test_version_1_of_a_recording_keeps_its_text_and_builds(kiln):
         "kernel double(x: inout f32[*n]) { each i in n { x[i] = twice(x[i]) } }\n",
     )
     assert origin(kiln.run("own.kiln x=f32[4]", env=SERVER | {"KILN_RECORD": "again"})) == "disk"
-    assert (kiln.folder / "again").read_text() == VERSION_1
+    assert (kiln.folder / "again").read_text() == VERSION_2
+
+
+def test_stored_text_carries_each_private_module_once_and_no_public_one(kiln):
+    kiln.write("part.kiln", "import _summation\nimport random\n")
+    kiln.write("own.kiln", 'import _summation\nimport "part.kiln"\nimport optim\n' + SCALE)
+    kiln.run("own.kiln x=f32[4]", env={"KILN_RECORD": "recorded"})
+    (files,) = texts_in((kiln.folder / "recorded").read_text()).values()
+    assert files == [
+        "import  _2 \nimport  _1 \nimport optim\n" + SCALE,
+        "import  _2 \nimport random\n",
+        kiln.text("kernels _summation --source"),
+    ]
+
+
+def test_a_recording_of_a_later_format_is_left_as_it_is(kiln):
+    kiln.write("later", "kiln-manifest 3\n")
+    call = "run lion p=f32[4] g=[p] m=[p] lr=1 --device cpu"
+    warning = kiln.execute(call, env={"KILN_RECORD": "later"}).stderr
+    assert "no line says 'kiln-manifest 2'" in warning
+    assert (kiln.folder / "later").read_text() == "kiln-manifest 3\n"
 
 
 def test_a_recorded_line_that_is_cut_short_is_named_and_left_out(kiln):
@@ -116,7 +140,10 @@ def test_a_recorded_line_that_is_cut_short_is_named_and_left_out(kiln):
         ("lion p=f32:strided G=f32 M=f32", "the layout of [*n] tensors is a word such as strided2"),
         ("gone.kiln x=f32", "app.manifest:1: cannot read './gone.kiln'"),
         ("@a x=f32", "app.manifest:1: no line gives the text of '@a'"),
-        ("kiln-manifest 2", "it says 'kiln-manifest 2', and this Kiln reads 'kiln-manifest 1'"),
+        ("kiln-manifest 3", "says 'kiln-manifest 3', and this Kiln reads up to 'kiln-manifest 2'"),
+        ('@a format=3 "kernel k() {}"', "says 'format=3', and this Kiln reads up to 'format=2'"),
+        ('@a "kernel k() {}"\n@a format=2 "kernel k() {}"', "@a already stands for another text"),
+        ('@a "kernel k( {}"\n@a', "app.manifest:2: @a.kiln:1:11: error: expected"),
         ("lion".encode("utf-16"), "app.manifest:1: it holds a zero byte"),
         ("\x1b[2J] x", "'\\x1b[2J]' is neither"),
         ("# Nothing\n", "there is nothing to compile"),

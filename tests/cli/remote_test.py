@@ -18,35 +18,77 @@ nodes = itertools.count()
 
 
 class Redis:
-    def __init__(self, port):
-        self.port = port
-        self.url = f"redis://:s3cret%2F%40@127.0.0.1:{port}/2?timeout_ms=30000"
+    def __init__(self, port, database):
+        self.port, self.database = port, database
+        self.url = f"redis://:s3cret%2F%40@127.0.0.1:{port}/{database}?timeout_ms=30000"
 
     def ask(self, *words):
-        command = ["redis-cli", "-p", str(self.port), "-n", "2", "-a", PASSWORD, *words]
-        return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
+        command = ["redis-cli", "-p", self.port, "-n", self.database, "-a", PASSWORD, *words]
+        result = subprocess.run(map(str, command), capture_output=True, text=True, check=False)
+        return result.stdout.strip()
 
 
-@pytest.fixture
-def redis(tmp_path):
+@contextlib.contextmanager
+def reserved_port():
+    """No other program is given the port, but a server that asks for it by number gets it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+@contextlib.contextmanager
+def running_redis(folder, database, *options):
     # Redis is one program under several names, and Debian's redis-tools has only the first.
     program = shutil.which("redis-check-rdb") or shutil.which("redis-server")
     if program is None:
         pytest.skip("it needs redis-server")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        server = Redis(free.getsockname()[1])
-    options = ["--bind", "127.0.0.1", "--port", str(server.port), "--requirepass", PASSWORD]
-    process = subprocess.Popen(
-        ["redis-server", *options, "--save", ""], executable=program, cwd=tmp_path
-    )
-    try:
-        while server.ask("PING") != "PONG":
-            assert process.poll() is None
-            time.sleep(0.02)
+    with reserved_port() as port:
+        server = Redis(port, database)
+        options += ("--bind", "127.0.0.1", "--port", str(port), "--requirepass", PASSWORD)
+        server.process = subprocess.Popen(
+            ["redis-server", *options, "--save", ""], executable=program, cwd=folder
+        )
+        try:
+            wait_until(lambda: server.process.poll() is not None or server.ask("PING") == "PONG")
+            assert server.process.poll() is None
+            yield server
+        finally:
+            server.process.kill()
+            server.process.wait()
+
+
+@pytest.fixture
+def redis(tmp_path):
+    with running_redis(tmp_path, 2) as server:
         yield server
-    finally:
-        process.kill()
-        process.wait()
+
+
+@pytest.fixture
+def cluster(tmp_path_factory):
+    """Two nodes, of which the second has every slot."""
+    with contextlib.ExitStack() as stack:
+        buses = [stack.enter_context(reserved_port()) for _ in range(2)]
+        options = ["--cluster-enabled", "yes", "--cluster-port"]
+        first, second = (
+            stack.enter_context(
+                running_redis(tmp_path_factory.mktemp("node"), 0, *options, str(bus))
+            )
+            for bus in buses
+        )
+        assert second.ask("CLUSTER", "ADDSLOTSRANGE", 0, 16383) == "OK"
+        assert first.ask("CLUSTER", "MEET", "127.0.0.1", second.port, buses[1]) == "OK"
+        for node in (first, second):
+            wait_until(lambda node=node: "cluster_state:ok" in node.ask("CLUSTER", "INFO"))
+        wait_until(lambda: first.ask("CLUSTER", "MYID") in second.ask("CLUSTER", "NODES"))
+        yield first, second
 
 
 def new_node(url):
@@ -79,6 +121,38 @@ def test_compile_fills_the_server_for_a_named_user(kiln, redis):
     url = f"redis://builder:own@127.0.0.1:{redis.port}/2?timeout_ms=30000"
     assert kiln.execute(f"compile {LION} --target cpu", env=new_node(url)).stderr == ""
     assert origin(kiln.run(LION, env=new_node(redis.url) | NO_COMPILERS)) == "disk"
+
+
+def test_database_0_serves_a_user_who_may_only_get_and_set(kiln, redis):
+    redis.ask("ACL", "SETUSER", "u", "on", ">p", "~kiln:*", "+get", "+set")
+    url = f"redis://u:p@127.0.0.1:{redis.port}/0?timeout_ms=30000"
+    assert kiln.execute(TWO_KEYS, env=new_node(url)).stderr == ""
+    assert kiln.execute(TWO_KEYS, env=new_node(url) | NO_COMPILERS).stderr == ""
+
+
+def test_any_node_of_a_cluster_serves_every_key_even_while_it_migrates(kiln, cluster):
+    first, second = cluster
+    assert kiln.execute(TWO_KEYS, env=new_node(first.url)).stderr == ""
+    keys = second.ask("KEYS", "*").split()
+    assert len(keys) == 2
+    # This makes MOVED leave the host out.
+    assert first.ask("CONFIG", "SET", "cluster-preferred-endpoint-type", "unknown-endpoint") == "OK"
+    assert kiln.execute(TWO_KEYS, env=new_node(first.url) | NO_COMPILERS).stderr == ""
+
+    second.ask("FLUSHALL")
+    for key in keys:
+        slot = ("CLUSTER", "SETSLOT", second.ask("CLUSTER", "KEYSLOT", key))
+        assert first.ask(*slot, "IMPORTING", second.ask("CLUSTER", "MYID")) == "OK"
+        assert second.ask(*slot, "MIGRATING", first.ask("CLUSTER", "MYID")) == "OK"
+        assert second.ask("GET", key).startswith("ASK ")
+    assert kiln.execute(TWO_KEYS, env=new_node(second.url)).stderr == ""
+    assert sorted(first.ask("KEYS", "*").split()) == sorted(keys)
+    assert kiln.execute(TWO_KEYS, env=new_node(first.url) | NO_COMPILERS).stderr == ""
+
+    second.process.kill()
+    second.process.wait()
+    warning = only_warning(kiln, first.url)
+    assert f"its node 127.0.0.1:{second.port}: Connection refused; kernels still run" in warning
 
 
 @pytest.mark.parametrize("damage", ["altered", "swapped"])
@@ -141,8 +215,9 @@ def reset(connection):
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
-@pytest.mark.parametrize("behave", [stay_silent, drip, talk_nonsense, reset])
-def test_a_slow_or_broken_server_is_asked_once(kiln, behave):
+@contextlib.contextmanager
+def serving(behave):
+    """The URL of a server that does this with each connection, and those that it has had."""
     connections = []
 
     def serve(listener):
@@ -156,9 +231,26 @@ def test_a_slow_or_broken_server_is_asked_once(kiln, behave):
         server = threading.Thread(target=serve, args=(listener,))
         server.start()
         try:
-            url = f"redis://127.0.0.1:{listener.getsockname()[1]}?timeout_ms=500"
-            assert only_warning(kiln, url).endswith("going on without it")
+            yield f"redis://127.0.0.1:{listener.getsockname()[1]}", connections
         finally:
             listener.shutdown(socket.SHUT_RDWR)
             server.join()
+
+
+@pytest.mark.parametrize("behave", [stay_silent, drip, talk_nonsense, reset])
+def test_a_slow_or_broken_server_is_asked_once(kiln, behave):
+    with serving(behave) as (url, connections):
+        assert only_warning(kiln, f"{url}?timeout_ms=500").endswith("going on without it")
     assert len(connections) == 1
+
+
+@pytest.mark.parametrize("place", ["127.0.0.1:{port}", "?:{port}", "127.0.0.1:none", ""])
+def test_a_redirection_that_leads_nowhere_costs_one_warning(kiln, place):
+    def redirect(connection):
+        connection.recv(4096)
+        reply = f"-MOVED 1 {place}\r\n".format(port=connection.getsockname()[1])
+        connection.sendall(reply.encode())
+        stay_silent(connection)
+
+    with serving(redirect) as (url, _):
+        assert "it refused GET: MOVED 1" in only_warning(kiln, f"{url}?timeout_ms=30000")

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from support.manual import blocks, with_score
+from support.manual import blocks
 
 TOLERANCES = {"bf16": 1 / 64, "f16": 1 / 512, "f32": 1 / 16384}
 
@@ -23,20 +23,19 @@ def causal_attention(q, k, v, penalty=lambda distance: 0):
     return weights / weights.sum(axis=3, keepdims=True) @ v
 
 
-def output_of(kiln, kernel, inputs, device):
+def output_of(kiln, kernel, inputs, device, options="causal=true"):
     save_file(inputs, kiln.folder / "in.safetensors")
-    call = f"{kernel} causal=true --inputs in.safetensors --output out.safetensors"
+    call = f"{kernel} {options} --inputs in.safetensors --output out.safetensors"
     kiln.run(call, device=device)
     return load_file(kiln.folder / "out.safetensors")["o"]
 
 
 @pytest.fixture
-def edited_copy(kiln):
-    """What the manual's walk-through makes."""
-    ((_, score),) = blocks("attention", "kiln")
-    source = kiln.text("kernels attention --source")
-    kiln.write("mine.kiln", with_score(source, score))
-    return "mine.kiln"
+def documents(kiln):
+    """The manual's attention with a score and a mask of its own."""
+    ((_, text),) = blocks("attention", "kiln")
+    kiln.write("documents.kiln", text)
+    return "documents.kiln"
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
@@ -99,19 +98,19 @@ def test_bench_times_attention(kiln, device):
     assert report["median_seconds"] > 0
 
 
-def test_an_edited_score_gives_its_own_values(kiln, device, edited_copy):
+def test_a_score_function_gives_its_own_values(kiln, device, documents):
     inputs = random_inputs((1, 2, 150, 64))
-    slopes = np.array([[0.5, 2]], np.float32)
+    slopes, ids = np.array([[0.5, 2]], np.float32), np.zeros((1, 150), np.int32)
     expected = causal_attention(
         **inputs, penalty=lambda distance: slopes[..., None, None] * np.log2(1 + distance)
     )
-    o = output_of(kiln, edited_copy, inputs | {"slopes": slopes}, device)
+    o = output_of(kiln, documents, inputs | {"slopes": slopes[0], "ids": ids}, device, "")
     np.testing.assert_allclose(o, expected, atol=2e-5)
 
 
 @pytest.mark.usefixtures("needs_nvrtc")
-def test_an_edited_score_keeps_the_hopper_lowering(kiln, edited_copy):
-    call = f"compile {edited_copy} q=bf16[1,2,256,64] k=[q] v=[q] slopes=f32[1,2] causal=true"
+def test_a_score_function_keeps_tma_and_wgmma(kiln, documents):
+    call = f"compile {documents} q=bf16[1,2,256,64] k=[q] v=[q] slopes=f32[2] ids=i32[1,256]"
     assembly = kiln.text(f"{call} --target sm_90a --emit assembly")
     for instruction in ("wgmma.mma_async", "cp.async.bulk.tensor", "lg2.approx"):
         assert instruction in assembly

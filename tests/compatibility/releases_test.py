@@ -9,12 +9,23 @@ HERE = Path(__file__).parent
 LIBRARY = HERE.parents[1] / "src/kernels"
 RELEASED = (HERE / "signatures.txt").read_text().splitlines()
 
+# The modules whose functions 0.1's manual shows, and the one function that it shows of another.
+PUBLIC = r"(math|optim|random): |blockwise: fn blockwise_level"
+
 
 def importable():
     """The heading of each function, and the name of each constant, that another file can import."""
     for module in sorted(LIBRARY.glob("*.kiln")):
         for found in re.findall(r"^fn [a-z][^{]*|^const [A-Z]\w*", module.read_text(), re.M):
-            yield f"{module.stem}: {' '.join(found.split())}"
+            heading = f"{module.stem}: {' '.join(found.split())}"
+            yield heading
+            yield in_f32(heading)
+
+
+def in_f32(heading):
+    """What a function that is generic in its arithmetic, W, is for f32."""
+    declaration = r"W: f32 \| f64( = f32)?"
+    return re.sub(r"\bW\b", "f32", re.sub(f"<{declaration}>|, {declaration}", "", heading))
 
 
 def takes_the_calls_of(kernel, signature):
@@ -27,8 +38,18 @@ def takes_the_calls_of(kernel, signature):
     return rest == signature
 
 
-def test_modules_offer_what_they_have_on_record():
-    assert set(importable()) == {line for line in RELEASED if re.match(r"\w+: ", line)}
+def test_public_modules_offer_what_they_have_on_record():
+    assert not {line for line in RELEASED if re.match(PUBLIC, line)} - set(importable())
+
+
+def test_public_modules_offer_only_what_the_manual_shows():
+    # Stored text does not carry them, so it would freeze any other name too.
+    manual = " ".join(page.read_text() for page in (HERE.parents[1] / "docs").glob("*.md"))
+    names = {re.match(r"(\w+): \w+ (\w+)", heading).groups() for heading in importable()}
+    public = {(module, name) for module, name in names if not module.startswith("_")}
+    assert {
+        (module, name) for module, name in public if not re.search(rf"`{name}\b", manual)
+    } == set()
 
 
 def test_kernels_take_every_call_on_record(kiln):

@@ -5,7 +5,7 @@ option(KILN_LIBFUZZER "Build kiln-fuzz, which needs Clang" OFF)
 if(KILN_LIBFUZZER)
   # Instrumenting is slow, so it takes the readers alone, and no back end.
   set(readers codegen/target.cpp src/kernels/library.cpp src/runtime/deploy/manifest*.cpp
-    src/runtime/deploy/kernel_text.cpp src/signature/*.cpp
+    src/runtime/deploy/kernel_text.cpp src/runtime/deploy/format_1.cpp src/signature/*.cpp
     src/runtime/tune/winner.cpp tools/cli/file.cpp tools/cli/safetensors.cpp)
   list(TRANSFORM readers PREPEND "${PROJECT_SOURCE_DIR}/")
   file(GLOB readers CONFIGURE_DEPENDS ${readers})

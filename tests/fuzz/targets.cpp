@@ -113,6 +113,7 @@ std::optional<std::string_view> small_library(std::string_view name) {
     return "kernel scale<T: float, U: any>(x: inout T[*n], y: U[*n]?, by: f64, seed: each u64?,"
            " const c: f32 = 1, const k: i8?) {}";
   }
+  if (name == "_one") return "const ONE = 1";
   if (name != "rows") return std::nullopt;
   return "kernel rows<T: f16 | f32>(x: T[m, const w], b: T[m | 1, w | 1]?, y: out T[m, w],"
          " const few: bool = m <= 8) { grid i in m { let c = column_index(w)"
@@ -139,6 +140,8 @@ std::vector<std::string> manifest_seeds() {
           "rows T=f32 w=8 tuned 'sm_90a H100' 'm=8' 'warps=4'",
           R"(@a:k n=1|2
 + @a "kernel k(x: out i8[const n]) {\n x[0] = 1\x3b } // \\ \"";)",
+          "kiln-manifest 2\n@c format=2 'import _one kernel k(x: out f32[]) { x[] = ONE }'\n@c",
+          "@d 'import blockwise kernel k(x: out u8[]) { x[] = 1 }'\n@d",
           "@b 'import _1 kernel k(x: out f32[]) { x[] = ONE }' 'import _0 const ONE = 1'\n@b"};
 }
 

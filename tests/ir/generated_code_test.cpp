@@ -49,7 +49,8 @@ TEST_CASE("only a bf16 dot in multiples of 16 uses AMX, and only on a target tha
       "  let r, c = row_index({0}), column_index(16)\n"
       "  y[r, c] = dot(T(a[r, column_index({1})]), b[row_index({1}), c]) }} }}",
       rows, depth));
-  const auto [plan, source] = codegen::generate(lower(kernel, plain_call(kernel, dtype)), target);
+  const auto [plan, source, grids] =
+      codegen::generate(lower(kernel, plain_call(kernel, dtype)), target);
   CHECK(plan.uses_amx == is_on_amx);
   const std::string assembly = codegen::build(source, target, {}, true).assembly;
   for (const char* instruction : {"ldtilecfg", "vcvtne2ps2bf16", "tdpbf16ps", "tilerelease"}) {

@@ -52,6 +52,17 @@ TEST_CASE_METHOD(Project, "an import's own imports are not passed on") {
              contains("unknown function 'bias_correction'"));
 }
 
+TEST_CASE_METHOD(Project, "a function may name the dtype that literals alone give it") {
+  const std::string same = "fn same<T: f32 | f64 = f32>(x: T) -> T { return x } ";
+  CHECK(code_of(same +
+                "kernel k(x: out f32[], y: inout f64[]) { x[], y[] = same(0.1), same(y[]) }") ==
+        code_of("kernel k(x: out f32[], y: inout f64[]) { x[], y[] = f32(0.1), y[] }"));
+  CHECK_NOTHROW(
+      code_of("import optim kernel k(x: out f32[], lr: f64) { x[] = decay(1, lr, 0.1) }"));
+  CHECK_THAT(error_of("fn f<T: float = i32>(x: T) {}"),
+             contains("expected one of the type variable's dtypes"));
+}
+
 TEST_CASE_METHOD(Project, "a name in two imports must be settled by the file itself") {
   write("a.kiln", "fn f() -> i64 { return 1 }");
   write("b.kiln", "fn f() -> i64 { return 2 }");
@@ -76,6 +87,15 @@ TEST_CASE_METHOD(Project, "an import that cannot be read gives the path and the 
 TEST_CASE_METHOD(Project, "a chain of imports has a limit") {
   for (int i = 0; i < 100; ++i) write(fmt::format("{}", i), fmt::format("import \"{}\"", i + 1));
   CHECK_THAT(error_of(R"(import "0")"), contains("a kernel may draw on at most 64 files"));
+}
+
+TEST_CASE("a copy of 0.1's attention is told what to write in its place") {
+  for (const std::string name : {"attention_blocks", "attention_options", "attention_schedule"}) {
+    check_mistake({"import `" + name + "`", "the library has no module '" + name + "'",
+                   "in place of a copy of Kiln 0.1's attention, call `attend(q, k, v, o, score = "
+                   "fn(s, at) => ..., mask = fn(at) => ...)` from `import attention`; see "
+                   "docs/attention.md"});
+  }
 }
 
 TEST_CASE("text imports from the library alone") {

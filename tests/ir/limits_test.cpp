@@ -28,6 +28,10 @@ TEST_CASE("deep text is refused before it exhausts the stack") {
            "x[] = " + repeat("abs(", depth),
            "x[] = " + repeat("x[", depth),
            "if " + repeat("not ", depth),
+           "x[] = a" + repeat(".b", depth),
+           "x[] = f" + repeat("(1)", depth),
+           "x[] = " + repeat("{a = ", depth),
+           "x[] = " + repeat("fn() => ", depth),
            repeat("if flag { ", depth),
            repeat("for i in 0..2 { ", depth),
            repeat("if flag {} else ", depth) + "{}",
@@ -52,25 +56,47 @@ TEST_CASE("text just inside the nesting limit goes through every pass") {
 
 TEST_CASE("calls that double at each level are refused before they are expanded") {
   CHECK_THAT(error_in(tower(60, "{0}(a) + {0}(a)")),
-             contains("with its calls inlined, the file has more than 250000 expressions"));
+             contains("with its calls inlined, the file has more than 800000 expressions"));
+}
+
+TEST_CASE("a file may call the largest functions as often as in release 0.1") {
+  const std::string calls = repeat("v = sin(v) ", 800);
+  CHECK(parse("kernel k<T: f32 | f64>(x: inout T[]) { var v = x[] " + calls + "x[] = v }").name ==
+        "k");
+}
+
+TEST_CASE("finding a type inside a function costs only that call again") {
+  const std::string calls = repeat("x[] = f(x[]) ", 400);
+  CHECK(parse("fn f(v: f32) { var a = 0 a += sin(v) return a }" + kernel_with(calls)).name == "k");
 }
 
 TEST_CASE("constants that double at each level are refused too") {
   std::string text = "const c0 = 0.5\n";
   for (int i = 1; i <= 60; ++i) text += fmt::format("const c{0} = c{1} * c{1}\n", i, i - 1);
-  CHECK_THAT(error_in(text + kernel_with("x[] = c60")), contains("more than 250000 expressions"));
+  CHECK_THAT(error_in(text + kernel_with("x[] = c60")), contains("more than 800000 expressions"));
+}
+
+TEST_CASE("records that double or deepen at each level are refused too") {
+  std::string doubling = "let r0 = {flag} ";
+  std::string deepening = doubling;
+  for (int i = 1; i <= 200; ++i) {
+    doubling += fmt::format("let r{0} = {{a = r{1}, b = r{1}}} ", i, i - 1);
+    deepening += fmt::format("let r{0} = {{a = r{1}}} ", i, i - 1);
+  }
+  CHECK_THAT(error_in(kernel_with(doubling)), contains("more than 800000 expressions"));
+  CHECK_THAT(error_in(kernel_with(deepening)), contains("nested more than 128 levels deep"));
 }
 
 TEST_CASE("searching thousands of overloads counts against the size") {
   CHECK_THAT(error_in(repeat("fn g(a: bool) {}", 20'000) + "fn g(a: f32) {}" +
                       kernel_with(repeat("g(1) ", 100'000))),
-             contains("more than 250000 expressions"));
+             contains("more than 800000 expressions"));
 }
 
 TEST_CASE("each level that passes a variable out counts against the size") {
   std::string declarations;
   std::string assignments;
-  for (int i = 0; i < 3000; ++i) {
+  for (int i = 0; i < 8000; ++i) {
     declarations += fmt::format("var a{} = 0 ", i);
     assignments += fmt::format("a{} = 1 ", i);
   }
@@ -78,7 +104,7 @@ TEST_CASE("each level that passes a variable out counts against the size") {
   for (int i = 0; i < 120; ++i)
     levels += i % 2 == 0 ? "if flag {" : fmt::format("for i{} in 0..2 {{", i);
   CHECK_THAT(error_in(kernel_with(declarations + levels + assignments + repeat("}", 120))),
-             contains("more than 250000 expressions"));
+             contains("more than 800000 expressions"));
 }
 
 TEST_CASE("a long chain of calls is refused before it exhausts the stack") {

@@ -52,8 +52,13 @@ TEST_CASE("a wrong function or constant is refused, even if nothing calls the fu
       {"fn `f16`(a: f32) {}", "'f16' is the name of a type"},
       {"fn f(a: f32) -> i32 { return `a` }", "the result must be i32, but this is f32",
        "write i32(...) to convert it"},
-      {"fn f(`a`: f32[n]) {}", "a function's parameter has a name and a type, and no more",
-       "the type of any tensor is 'tensor'"},
+      {"fn f(const `a`: f32) {}", "only a kernel's parameter can be 'const' or 'each'"},
+      {"fn f(`a`: out f32) {}", "only a tensor can be written; return a new value instead"},
+      {"fn f(`a`: f32? = 1) {}", "write either '?' or a default"},
+      {"fn f(`a`: tensor[n]) {}", "a tensor with axes needs a dtype, as in f32[n]",
+       "'tensor' takes any tensor"},
+      {"fn f(`a`: f32[n | 1]) {}", "only a kernel's parameter can have an axis that repeats",
+       "take it as 'tensor'"},
       {"fn f<`T`: int>(a: f32) {} kernel k() { f(1) }", "no parameter has type T"},
       {"const A = `A` + 1 kernel k() { let a = A }", "'A' is defined in terms of itself"},
       {"fn f(a: f32) {} fn f<T: int>(a: T) {} kernel k() { `f(true)` }", "'f' does not take (bool)",
@@ -66,7 +71,7 @@ TEST_CASE("a wrong name is refused, with the nearest right one") {
   check_statements({
       {"let a = `rat`", "unknown name 'rat'; did you mean 'rate'?"},
       {"let a = `sqtr(rate)`", "unknown function 'sqtr'; did you mean 'sqrt'?"},
-      {"let a = `twice`", "'twice' is not a value; call it, as in twice(x)"},
+      {"let a = `twice` + 1", "'twice' is not a value; call it, as in twice(x)"},
       {"let `f16` = 1", "'f16' is the name of a type"},
       {"let a = `rate[0]`", "'rate' is not a tensor"},
       {"let a = `x` + 1", "'x' is a tensor, where a value is needed",
@@ -130,6 +135,71 @@ TEST_CASE("only a variable or a writable element is assigned") {
       {"var a if flag { a = 1 } let b = `a`",
        "'a' has not been given a value on every path to here"},
       {"var `a` for i in 0..3 { a = i }", "'a' needs a value before the loop that assigns it"},
+  });
+}
+
+TEST_CASE("a wrong call of a function is refused") {
+  const std::string note = "there is twice(f32)";
+  check_statements({
+      {"let a, b = `twice(b = rate)`", "'twice' has no parameter 'b'", note},
+      {"let a, b = `twice()`", "'twice' needs an argument 'a'", note},
+      {"let a, b = `twice(rate, 1)`", "'twice' has too many arguments", note},
+      {"let f = fn(a, b) => a let c = `f(1, a = 2)`", "'f' is given 'a' twice",
+       "there is fn(a, b)"},
+      {"let a = min(a = 1, `2`)", "an argument that follows a named one needs a name too"},
+      {"let a = sqrt(x = `rate`)", "'sqrt' is built in, and takes no named arguments"},
+      {"let a = `rate(1)`", "expected a function, but this is f32"},
+      {"var f = `fn`(a) => a", "a 'var' cannot hold a function", "name it with 'let'"},
+      {"var a = rate let f = fn() { `a` = 1 } f()", "'a' cannot be assigned",
+       "a function keeps the values that it has captured; return the new one"},
+      {"let f = fn(y: f32[m]?) => `y[0]` let a = f()", "the call gives no 'y', but it is used here",
+       "guard it with 'if present(y)'"},
+      {"let f = fn(y: out T[m]) {} f(`t`)", "'t' is read-only",
+       "declare it 'inout', or 'out' if its old contents are never read"},
+      {"let f = fn(y: f32[a, b]) {} `f(x)`", "'f' does not take (f32[1 axes])",
+       "there is fn(f32[2 axes])"},
+      {"for i in 0..4 by `0` {}", "a loop's step cannot be 0"},
+  });
+  CHECK_THAT(error_in("kernel k() { let f = fn(g) => g(g) let a = f(f) }"),
+             contains("nested more than 256 levels deep"));
+}
+
+TEST_CASE("a wrong record is refused") {
+  check_statements({
+      {"let r = {rate, count} let a = `r.rat`",
+       "this record has no field 'rat'; did you mean 'rate'?", "it has count, rate"},
+      {"let a = `rate`.low", "expected a record, but this is f32"},
+      {"let r = {rate, rate = `1`}", "the field 'rate' is given twice"},
+      {"let r = {rate, `1 + 2`}", "a field needs a name", "write it as: {name = value}"},
+      {"let a = `{rate}` + 1", "expected a value, but this is {rate}"},
+      {"var r = {rate} r = `{count}`", "'r' must be {rate}, but this is {count}"},
+      {"var r = {rate} r.rate = `count`", "the field 'rate' must be f32, but this is i32",
+       "write f32(...) to convert it"},
+      {"let r = {rate} `r`.rate = 1", "'r' cannot be assigned",
+       "a value that changes is declared with 'var'"},
+      {"var r = {t = `x`}", "'x' is a tensor, where a value is needed",
+       "read an element with x[...]"},
+  });
+}
+
+TEST_CASE("an untyped value takes one type, and only one that it fits") {
+  const std::string note =
+      "nothing is converted for you; write f32(...) around this, or cast the other";
+  check_statements({
+      {"let a = select(flag, 1, 2) let b, c = a + rate, a + `count`",
+       "'+' needs one type, but got f32 and i32", note},
+      {"let a = rate * (`select(flag, 1, 2) / 2`)", "'*' needs one type, but got f32 and i64",
+       note},
+      {"var k = 7 let a = k / 2 let b = rate * `k`", "'*' needs one type, but got f32 and i64",
+       note},
+      {"var c = 0 c += 1 let a = t[0] / `c`", "'/' needs one type, but got T and i64",
+       "nothing is converted for you; write T(...) around this, or cast the other"},
+      {"for j in 0..4 { let a, b = j - 1, u32(1) << `j` }",
+       "'<<' needs one type, but got u32 and i64",
+       "nothing is converted for you; write u32(...) around this, or cast the other"},
+      {"for i in 0..4 { let a = rate * `i` }", "'*' needs one type, but got f32 and i64", note},
+      {"for i in 0..`300` { let a = u8(1) + i }", "300 is out of the range of u8"},
+      {"let a = count + select(flag, 1, `1 << 40`)", "1099511627776 is out of the range of i32"},
   });
 }
 

@@ -33,13 +33,16 @@ TEST_CASE("an absent tensor that is still used is an error at the use") {
                  contains("note: guard it with 'if present(y)'"));
 }
 
-TEST_CASE("debugging goes, with each requirement that only the device could check") {
+TEST_CASE("debugging goes, and requirements stay") {
   const Kernel kernel = parse(R"(kernel k(a: bool, b: bool) {
     require a, "a" require b, "b" assert a print "hello" })");
   ir::Specialization call = plain_call(kernel);
   call.arguments[1].on_device = true;
   CHECK(body_of(remove_dead_code(remove_debugging(specialize(kernel, call)))) == R"(
-  require a, "a")");
+  let v1 = b[]
+  let b1 = bool(v1)
+  require a, "a"
+  require b1, "b")");
 }
 
 TEST_CASE("a chosen index gets a stride and a bounds check") {

@@ -18,7 +18,6 @@ void check_list_statements(const std::vector<Mistake>& mistakes) {
 TEST_CASE("what the host works out cannot depend on the device") {
   const std::string note = "the host works it out before anything is launched";
   check_statements({
-      {"require `y[0] > 0`, \"\"", "'require' cannot depend on a tensor's contents", note},
       {"scratch `s`: f32[y[0]]", "the size of scratch cannot depend on a tensor's contents", note},
       {"`each` i in y[0] {}", "the size of a stage cannot depend on a tensor's contents", note},
   });
@@ -27,12 +26,19 @@ TEST_CASE("what the host works out cannot depend on the device") {
 TEST_CASE("requirements, scratch and stages stand only where a launch plan can hold them") {
   const std::string stage = "a stage can stand only at the top level, or in an 'if' on constants";
   const std::string note = "move the condition or the loop inside the stage";
+  const std::string late = "'require' must come before anything is stored to an argument";
+  const std::string why =
+      "a call that fails has written nothing, so check in an earlier stage or statement";
   check_statements({
-      {"if flag { require `flag`, \"\" }", "'require' must stand at the top level of the kernel"},
       {"if flag { scratch `s`: f32[n] }", "'scratch' must stand at the top level of the kernel"},
-      {"x[0] = 1 require `flag`, \"\"", "'require' must come before the first stage or store"},
-      {"each i in n {} require `flag`, \"\"",
-       "'require' must come before the first stage or store"},
+      {"x[0] = 1 require `flag`, \"\"", late, why},
+      {"each i in n { x[i] = 1 } require `flag`, \"\"", late, why},
+      {"each i in n { require `y[i] > 0`, \"\" x[i] = 1 }", late, why},
+      {"for j in 0..n { require `y[j] > 0`, \"\" x[j] = 1 }", late, why},
+      {"grid i in n { require `y[i] > 0`, \"\" }", "'require' cannot stand in a 'grid'",
+       "check the values in an 'each' before it"},
+      {"atomic_add(`x[0]`, 1)", "'atomic_add' needs a stage, and a tensor with declared axes",
+       "nothing else adds to this element at the same time, so use '+='"},
       {"if flag { `each` i in n {} }", stage, note},
       {"for j in 0..2 { `each` i in n {} }", stage, note},
   });
@@ -53,7 +59,7 @@ TEST_CASE("a race that the text shows is refused") {
       {"each i in n { `x[0]` = y[i] }", "'x' would get a value from many elements in one place",
        "combine them with a reduction"},
       {"each i in n { `x[i]` = x[i + 1] }",
-       "'x' is read and written at different places in one stage",
+       "'x' is read and written at different indices in one stage",
        "use a second stage; or, if the index is the same, name it once with 'let'"},
       {"each i, b in n by 8 { let old = x[b] if i == 0 { `x[b]` = old + 1 } }",
        "'x' is read by many elements, and written where only some arrive",

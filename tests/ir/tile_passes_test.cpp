@@ -1,4 +1,7 @@
+#include <functional>
+
 #include "ir/passes/pipeline.hpp"
+#include "kiln/detail/internal_error.hpp"
 #include "tests/ir/fixture.hpp"
 
 namespace kiln::test::tile_passes_test {
@@ -65,8 +68,8 @@ TEST_CASE("a schedule is read from constants") {
     grid p in 1 schedule warps = 2 * 2, balanced = T == f32, overlap = false { y[] = 1 } })");
   const ir::Schedule& schedule = kernel.body.ops.back().schedule;
   CHECK(schedule.warps == 4);
-  CHECK(schedule.stages == 2);
-  CHECK(schedule.balanced);
+  CHECK(schedule.stages == 0);
+  CHECK(schedule.balanced == true);
   CHECK_FALSE(schedule.overlap);
 }
 
@@ -94,80 +97,39 @@ TEST_CASE("a grid is left with one index, whose last axis runs fastest") {
   })");
 }
 
-/// The same, with `d` a product of 4 x 4.
-Kernel after_dot(const std::string& lines, const std::string& preamble = "") {
-  return in_grid("let d, c = dot(t, transpose(t)), column_index(4) " + lines, preamble);
-}
-
-TEST_CASE("a positive factor of a product passes a mask and a maximum, and ends in one fma") {
-  CHECK(rest_of(defer_scales(after_dot(R"(let s = select(c < n, d * a, -inf)
-    y[rows, c] = fma(s, 2, row_max(s) * -2))",
-                                       R"(require a > 0, "positive")"))) == R"(
-    let v6 = transpose(t)  // 8 x 4
-    let d = dot(t, v6, v1)  // 4 x 4
-    let c = column_index(v4)  // 1 x 4
-    let v7 = c < n  // 1 x 4
-    let v8 = f32(-inf)
-    let v9 = select(v7, d, v8)  // 4 x 4
-    let v10 = row_max(v9)  // 4 x 1
-    let v11 = v10 * a  // 4 x 1
-    let v12 = f32(-2.0)
-    let v13 = v11 * v12  // 4 x 1
-    let v14 = f32(2.0)
-    let v15 = a * v14
-    let v16 = fma(v9, v15, v13)  // 4 x 4
-    y[rows, c] = v16
-  })");
-}
-
-TEST_CASE("a requirement whose parts double at each level is read once") {
-  const Kernel kernel =
-      after_dot("y[rows, c] = d * a + d",
-                "var ok = a > 0 " + repeat("ok = ok and ok ", 64) + R"(require ok, "positive")");
-  CHECK_THAT(rest_of(defer_scales(kernel)), contains("fma(d, a, d)"));
-}
-
-TEST_CASE("a factor stays where moving it could change more than rounding") {
-  const auto [preamble, scaled] = GENERATE(table<std::string, std::string>({
-      {"", "d * a"},
-      {R"(require a >= 0, "may be 0")", "d * a"},
-      {R"(require a > 0 or n > 0, "may be negative")", "d * a"},
-      {"", "d * -2"},
-      {"", "select(c < n, d * 2, 1)"},
-  }));
-  const Kernel kernel =
-      after_dot("let s = " + scaled + " y[rows, c] = fma(s, 2, row_max(s))", preamble);
-  CHECK(rest_of(defer_scales(kernel)) == rest_of(kernel));
-}
-
-TEST_CASE("no subtraction is fused, and nothing that does not come from a product") {
-  const Kernel kernel = GENERATE(after_dot("y[rows, c] = (d * 3 - row_sum(t)) * 2"),
-                                 in_grid("y[rows, columns] = t * 3 + row_max(t * 3)"));
-  CHECK(rest_of(defer_scales(kernel)) == rest_of(kernel));
+Kernel guarded(const std::string& lines, int sm = 0) {
+  const Kernel kernel = in_grid(lines);
+  ir::Specialization call = plain_call(kernel);
+  call.sm = sm;
+  return guard_masks(kernel, call);
 }
 
 TEST_CASE("a mask is skipped where the range of its indices shows that it holds") {
-  CHECK(rest_of(guard_masks(in_grid("y[rows, columns] = select(columns < n, t, a)"))) == R"(
+  CHECK(rest_of(guarded("y[rows, columns] = select(columns < n, t, a)")) == R"(
     let v4 = columns < n  // 1 x 8
-    let v5 = i64(7)
-    let v6 = i64(n)
-    let v7 = v5 < v6
-    var v8: f32
-    if v7 {
-      v8 = t
+    let v5 = i32(7)
+    let v6 = v5 < n
+    var v7: f32
+    if v6 {
+      v7 = t
     } else {
-      let v9 = select(v4, t, a)  // 4 x 8
-      v8 = v9
+      let v8 = select(v4, t, a)  // 4 x 8
+      v7 = v8
     }
-    y[rows, columns] = v8
+    y[rows, columns] = v7
   })");
+}
+
+TEST_CASE("on a GPU, a mask that moves along the columns becomes a limit for each row") {
+  CHECK_THAT(rest_of(guarded("y[rows, columns] = select(columns <= rows, t, a)", 90)),
+             contains("columns_below(v4, rows)"));
 }
 
 TEST_CASE("what only a mask needs is worked out only where the mask applies") {
   const auto in_else = [](const std::string& more) {
     const Kernel kernel =
-        in_grid("let live = t * t > a; y[rows, columns] = select(n > 0 or live, t, a)" + more);
-    const std::string text = rest_of(sink_into_branches(tidy(guard_masks(kernel))));
+        guarded("let live = t * t > a; y[rows, columns] = select(n > 0 or live, t, a)" + more);
+    const std::string text = rest_of(sink_into_branches(tidy(kernel)));
     return text.find("let live") > text.find("else");
   };
   CHECK(in_else(""));
@@ -175,12 +137,56 @@ TEST_CASE("what only a mask needs is worked out only where the mask applies") {
 }
 
 TEST_CASE("a mask that no range decides is left alone") {
-  const Kernel kernel =
-      in_grid("y[rows, columns] = " +
-              GENERATE(as<std::string>{}, "select(t > a, t, a)", "select(columns != n, t, a)",
-                       "select(columns * rows < n, t, a)", "select(columns < n and t > a, t, a)",
-                       "f32(select(columns < n, i32(t), n))"));
-  CHECK(rest_of(guard_masks(kernel)) == rest_of(kernel));
+  const std::string store =
+      "y[rows, columns] = " +
+      GENERATE(as<std::string>{}, "select(t > a, t, a)", "select(columns != n, t, a)",
+               "select(columns * rows < n, t, a)", "f32(select(columns < n, i32(t), n))");
+  CHECK(rest_of(guarded(store)) == rest_of(in_grid(store)));
+}
+
+TEST_CASE("a reduction that a loop does not change is worked out before it") {
+  const std::string text = rest_of(hoist_reductions(in_grid(R"(var s = t
+    for j in 0..n { s += row_max(t * t) + row_sum(s) } y[rows, columns] = s)")));
+  CHECK(text.find("row_max") < text.find("for j"));
+  CHECK(text.find("row_sum") > text.find("for j"));
+}
+
+TEST_CASE("scratch that a grid uses is no dead code before indexing is lowered") {
+  const Kernel kernel = in_grid("s[rows] = row_sum(t)", "scratch s: f32[n * 2]");
+  CHECK_THAT(body_of(tidy(kernel)), contains("scratch s"));
+}
+
+TEST_CASE("the verifier refuses a dot, an access or a shape that a pass has broken") {
+  using ir::Op, ir::Opcode;
+  const auto error_after = [](Opcode code, const std::function<void(Kernel&, Op&)>& damage) {
+    Kernel kernel = in_grid(R"(var s = dot(t, transpose(t))
+      for j in 0..n { s = s * s } y[rows, columns] = row_sum(s))");
+    verify_shapes(kernel);
+    walk(kernel.body, [&](Op& op) {
+      if (op.code == code) damage(kernel, op);
+    });
+    return message_of<detail::InternalError>([&] {
+      verify(kernel);
+      verify_shapes(kernel);
+    });
+  };
+  const auto widen = [](Kernel& kernel, const Op& op) {
+    kernel.values[op.result()].shape = {4, 5};
+  };
+  CHECK_THAT(error_after(Opcode::row_sum, widen), contains("'row_sum' gives the wrong shape"));
+  CHECK_THAT(error_after(Opcode::loop, widen), contains("'for' changes the shape of a value"));
+  CHECK_THAT(error_after(Opcode::dot,
+                         [](Kernel& kernel, Op& op) {
+                           op.operands[1] = op.operands[0];
+                           kernel.values[op.result()].shape = {4, 8};
+                         }),
+             contains("'dot' has factors of different depths"));
+  CHECK_THAT(error_after(Opcode::dot, [](Kernel&, Op& op) { op.operands.pop_back(); }),
+             contains("'dot' has the wrong number of operands"));
+  CHECK_THAT(error_after(Opcode::load, [](Kernel&, Op& op) { op.operands.pop_back(); }),
+             contains("'load' needs one index for each axis"));
+  CHECK_THAT(error_after(Opcode::store, [](Kernel&, Op& op) { op.operands[2] = op.operands[0]; }),
+             contains("'store' has another type than its tensor"));
 }
 
 }  // namespace

@@ -5,6 +5,8 @@
 #include <array>
 #include <bit>
 
+#include "src/runtime/cuda/driver.hpp"
+#include "src/runtime/devices.hpp"
 #include "tests/support/backend.hpp"
 #include "tests/support/catch.hpp"
 
@@ -73,7 +75,8 @@ TEST_CASE("lion reaches past 2^31 elements on the GPU", "[gpu]") {
   must(driver.cuMemGetInfo(&free, &total));
   if (free < 3 * bytes + (1 << 30)) SKIP_TEST("the GPU has under 13 GiB free");
 
-  const Buffer memory(driver, 0, 3 * bytes + 1024);
+  const auto device = runtime::open_device(Options::from_environment(), Device::cuda());
+  const runtime::Buffer memory(*device, 3 * bytes + 1024);
   const auto address = [&](int tensor) {
     return reinterpret_cast<CUdeviceptr>(memory.data()) + tensor * (bytes + 252);
   };

@@ -33,10 +33,13 @@ struct Element {
   double p, g, m, v;
 };
 
-/// What f32 arithmetic on terms near 1 may lose, and then half a step of the stored type. A second
-/// rounding to 16 bits would exceed it.
-double tolerance(DType dtype, double exact) {
-  const int digits = dtype == bf16 ? 8 : (dtype == f16 ? 11 : 24);
+/// What arithmetic on terms near 1 may lose, and then half a step of the stored type, or a whole
+/// one for 16-bit state, which takes either neighbour. A second rounding to 16 bits would exceed
+/// it.
+double tolerance(DType dtype, double exact, bool is_state) {
+  if (dtype == f64) return 0x1p-46;
+  int digits = 24;
+  if (dtype != f32) digits = (dtype == bf16 ? 8 : 11) - (is_state ? 1 : 0);
   return 0x1p-22 + std::ldexp(1.0, std::ilogb(std::abs(exact) + 0x1p-22) - digits);
 }
 
@@ -58,7 +61,8 @@ void check_step(std::string_view name, const DTypes& dtypes, const Step& step, c
       rule(element);
       const std::array exact{element.p, element.g, element.m, element.v};
       for (std::size_t k = 0; k < exact.size(); ++k) {
-        wrong[k] += std::abs(after[k][i] - exact[k]) <= tolerance(dtypes[k], exact[k]) ? 0 : 1;
+        const double allowed = tolerance(dtypes[k], exact[k], k >= 2);
+        wrong[k] += std::abs(after[k][i] - exact[k]) <= allowed ? 0 : 1;
       }
     }
     CHECK(wrong == std::array<int, 4>{});
@@ -127,6 +131,17 @@ TEST_CASE("sgd without momentum needs no buffer") {
       "sgd", mixtures[1],
       [](const Kernel& sgd, const State& s) { sgd({s.p.tensor(), s.g.tensor(), 0.1}); },
       [](Element& e) { e.p -= 0.1 * e.g; });
+}
+
+TEST_CASE("sgd at a rate of 0 leaves f64 weights as they are") {
+  const std::vector<double> weights{1 + 1e-12, 1e-60, 1e60};
+  for (const Backend& backend : Backend::all()) {
+    INFO(backend.name());
+    const Array p(backend, f64, weights);
+    const Array g(backend, f64, {1, 1, 1});
+    backend.runtime().kernel("sgd")({p.tensor(), g.tensor(), 0});
+    CHECK(p.values() == weights);
+  }
 }
 
 TEST_CASE("each member of a list takes its own step, from the host or from the device") {
@@ -211,6 +226,9 @@ TEST_CASE("a hyper-parameter out of its range is refused by name") {
   CHECK(refusal("sgd", {p, g, 0.1, {"momentum", 0.9}}) ==
         "sgd: momentum needs argument 'm', a buffer shaped like 'p' that starts at 0");
   CHECK((s.bytes() == State(cpu, mixtures[0]).bytes()));
+  const Array half(cpu, f16, sample(4, 0.25, 1));
+  CHECK(refusal("adamw", {p, g, m, half.tensor(), 1, 0.1}) ==
+        "adamw: argument 'v' cannot be f16, in which small squares vanish; use f32 or bf16");
 }
 
 }  // namespace

@@ -127,27 +127,29 @@ Variant matmul(DType dtype) {
 }
 
 struct Benchmarked {
-  std::vector<Variant> hopper, portable;
+  std::vector<Variant> by_wgmma, by_mma_sync;
 };
 
 Benchmarked benchmarked_variants() {
-  std::vector hopper{matmul(DType::bf16)};
-  std::vector portable{attention(DType::bf16, 128, 1)};
+  std::vector by_wgmma{matmul(DType::bf16)};
+  std::vector by_mma_sync{attention(DType::bf16, 128, 1)};
   for (const int dim : {64, 128}) {
     for (const bool causal : {false, true}) {
-      hopper.push_back(attention(DType::bf16, dim, 2048, causal));
-      portable.emplace_back(hopper.back()).lower_as = "sm_80";
+      by_wgmma.push_back(attention(DType::bf16, dim, 2048, causal));
+      by_mma_sync.emplace_back(by_wgmma.back()).lower_as = "sm_80";
     }
   }
-  for (const int dim : {64, 128}) hopper.push_back(backward_of(attention(DType::bf16, dim, 2048)));
+  by_wgmma.push_back(attention(DType::bf16, 96, 2048));
+  for (const int dim : {64, 128})
+    by_wgmma.push_back(backward_of(attention(DType::bf16, dim, 2048)));
   for (const auto& alibi : {std::pair("slopes", on_gpu(DType::f32, {1, 32})),
                             std::pair("bias", on_gpu(DType::f32, {1, 32, 1, 2048}))}) {
-    hopper.emplace_back(attention(DType::bf16, 80, 2048, true)).tensors.insert(alibi);
+    by_wgmma.emplace_back(attention(DType::bf16, 80, 2048, true)).tensors.insert(alibi);
   }
-  Variant& sparse = hopper.emplace_back(attention(DType::bf16, 64, 2048));
+  Variant& sparse = by_wgmma.emplace_back(attention(DType::bf16, 64, 2048));
   sparse.tensors.emplace("block_groups", on_gpu(DType::i32, {2, 1, 16, 12}));
   sparse.tensors.emplace("block_units", on_gpu(DType::i32, {1024}));
-  return {hopper, portable};
+  return {by_wgmma, by_mma_sync};
 }
 
 TEST_CASE("every library kernel compiles for every generation of GPU", "[no-device][slow]") {
@@ -166,7 +168,7 @@ TEST_CASE("every library kernel compiles for every generation of GPU", "[no-devi
 TEST_CASE("a tiled kernel is refused on sm_75 in words", "[no-device]") {
   const std::string name = GENERATE("attention", "matmul", "softmax", "rms_norm");
   CHECK_THAT(compile(least_call(Runtime(Options{}).kernel(name), "sm_75")).error,
-             contains(name + ".kiln:") &&
+             contains((name == "attention" ? "_attention_forward" : name) + ".kiln:") &&
                  contains("a 'grid' needs a GPU of sm_80 or later, but this one is sm_75"));
 }
 
@@ -185,7 +187,7 @@ TEST_CASE("the benchmarked variants get the same source each time", "[no-device]
   const Benchmarked benchmarked = benchmarked_variants();
   const Runtime native(Options{});
   const Runtime forced({.lower_as = "sm_80"});
-  for (const std::vector<Variant>* variants : {&benchmarked.hopper, &benchmarked.portable}) {
+  for (const std::vector<Variant>* variants : {&benchmarked.by_wgmma, &benchmarked.by_mma_sync}) {
     for (const Variant& variant : *variants) {
       const Kernel kernel = (variant.lower_as.empty() ? native : forced).kernel(variant.kernel);
       const auto generate = [&] {
@@ -198,28 +200,44 @@ TEST_CASE("the benchmarked variants get the same source each time", "[no-device]
   }
 }
 
+TEST_CASE("attention keeps one layout, and fetches its keys ahead, at each head dim",
+          "[no-device]") {
+  const Variant variant =
+      attention(DType::bf16, GENERATE(32, 64, 80, 96), 2048, GENERATE(false, true));
+  const Kernel kernel = Runtime(Options{}).kernel("attention");
+  const std::string text =
+      runtime::dump_stages(kernel, arguments_of(variant), variant.target, "scheduled").back().text;
+  CHECK_THAT(text,
+             contains("layout 0") && !contains("layout 1") && !contains("1 slot of bf16[128"));
+}
+
 TEST_CASE("attention stores neighbouring results together", "[no-device][slow]") {
   if (const std::string why = why_no_nvrtc(); !why.empty()) SKIP_TEST(why);
   const Kernel kernel = Runtime(Options{}).kernel("attention");
-  const auto assembly = [&](const Variant& variant) {
-    return runtime::dump_stages(kernel, arguments_of(variant), variant.target, "assembly")
-        .back()
-        .text;
+  const auto check = [&](const Variant& variant, const char* wide, const char* narrow) {
+    INFO(variant.target << " with " << wide);
+    const std::string assembly =
+        runtime::dump_stages(kernel, arguments_of(variant), variant.target, "assembly").back().text;
+    CHECK(assembly.find(wide) != std::string::npos);
+    CHECK(assembly.find(narrow) == std::string::npos);
   };
-  CHECK_THAT(assembly(attention(DType::bf16, 64, 2048, true)),
-             contains("st.global.v4.u32") && !contains("st.global.u32"));
-  CHECK_THAT(assembly(attention(DType::f32, 64, 2048)),
-             contains("st.global.v2.u32") && !contains("st.global.f32"));
+  check(attention(DType::bf16, 128, 2048), "cp.async.bulk.tensor.4d.global.shared",
+        "st.global.u32");
+  Variant halves = attention(DType::bf16, 64, 2048, true);
+  check(halves, "st.global.v4.u32", "st.global.u32");
+  halves.target = "sm_86";
+  check(halves, "st.global.v4.u32", "st.global.u32");
+  check(attention(DType::f32, 64, 2048), "st.global.v2.u32", "st.global.f32");
 }
 
 TEST_CASE("the benchmarked variants have no spill and no serialized wgmma", "[no-device][slow]") {
   if (const std::string why = why_no_nvrtc(); !why.empty()) SKIP_TEST(why);
-  const auto [hopper, portable] = benchmarked_variants();
-  for (const std::vector<Variant>* variants : {&hopper, &portable}) {
+  const auto [by_wgmma, by_mma_sync] = benchmarked_variants();
+  for (const std::vector<Variant>* variants : {&by_wgmma, &by_mma_sync}) {
     for (const Outcome& outcome : compile_all(*variants)) {
       INFO(outcome.key);
       REQUIRE(outcome.error == "");
-      CHECK(outcome.uses_wgmma == (variants == &hopper));
+      CHECK(outcome.uses_wgmma == (variants == &by_wgmma));
       CHECK(outcome.notes.at("spill_bytes") == "0");
       CHECK(outcome.notes.at("serialized_wgmma") == "false");
     }

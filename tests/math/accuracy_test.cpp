@@ -49,7 +49,11 @@ constexpr DType dtype_of = sizeof(T) == 4 ? DType::f32 : DType::f64;
 template <typename T>
 using Bits = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
 template <typename T>
-constexpr T largest_angle = sizeof(T) == 4 ? 0x1p20 : 0x1p48;
+constexpr T largest_small_angle = sizeof(T) == 4 ? 0x1p20 : 0x1p48;
+/// Of all the values of T, the one whose reduction cancels the most bits.
+template <typename T>
+constexpr T nearest_to_quarter_turn =
+    static_cast<T>(sizeof(T) == 4 ? 16367173 * 0x1p72 : 6381956970095103 * 0x1p797);
 
 std::string kernel_text(const Function& function) {
   return fmt::format(
@@ -96,7 +100,9 @@ class Sweep {
                            Limits::max(),
                            Limits::infinity(),
                            Limits::quiet_NaN(),
-                           largest_angle<T>,
+                           largest_small_angle<T>,
+                           largest_small_angle<T> + 1,
+                           nearest_to_quarter_turn<T>,
                            1 / Limits::epsilon() + 1,
                            std::log(Limits::max()),
                            Limits::max_exponent};
@@ -152,21 +158,17 @@ double ulps_between(T result, Real exact) {
 
 template <typename T>
 void check_error(const Function& function, const Sweep<T>& sweep, const std::vector<T>& results) {
-  const std::string_view call = function.call;
-  const bool takes_angle = call == "sin(x)" || call == "cos(x)";
   double worst = -1;
   std::string where;
   for (std::size_t i = 0; i < results.size(); ++i) {
     const T x = sweep.xs[i];
-    const bool is_outside = takes_angle && std::abs(x) > largest_angle<T>;
-    const double error =
-        ulps_between(results[i], is_outside ? NAN : function.exact(x, sweep.ys[i]));
+    const double error = ulps_between(results[i], function.exact(x, sweep.ys[i]));
     if (error <= worst) continue;
     worst = error;
     where = fmt::format("x = {}, y = {}, giving {}", x, sweep.ys[i], results[i]);
   }
   if (std::getenv("KILN_MATH_SAMPLES") != nullptr) {
-    fmt::print("{} {}: {:.2f} ulp at {}\n", name_of(dtype_of<T>), call, worst, where);
+    fmt::print("{} {}: {:.2f} ulp at {}\n", name_of(dtype_of<T>), function.call, worst, where);
   }
   INFO(where);
   CHECK(worst <= function.ulps);
@@ -209,7 +211,7 @@ TEST_CASE("f64 functions keep their error bounds, with equal bits everywhere") {
   check_functions<double>();
 }
 
-TEST_CASE("f32 functions compile to code with no f64 and no branch") {
+TEST_CASE("f32 functions compile to code with no f64, which branches only for large angles") {
   const Backend backend(Backend::Kind::cpu);
   const Tensor tensor(nullptr, DType::f32, {8});
   for (const Function& function : functions) {
@@ -218,7 +220,15 @@ TEST_CASE("f32 functions compile to code with no f64 and no branch") {
     const runtime::StageDump& optimized = stages.back();
     REQUIRE(optimized.name == "optimized");
     const std::string body = optimized.text.substr(optimized.text.find("each"));
-    CHECK_THAT(body, contains("stream_write") && !contains("f64") && !contains("if "));
+    CHECK_THAT(body, contains("stream_write") && !contains("f64"));
+    // Only the reduction of large angles multiplies integers.
+    const std::size_t reduction = body.find("multiply_high");
+    if (reduction == std::string::npos) {
+      CHECK_THAT(body, !contains("if "));
+    } else {
+      CHECK(body.find("if ") < reduction);
+      CHECK_THAT(body.substr(body.rfind('\n', reduction)), Catch::Matchers::StartsWith("\n      "));
+    }
   }
 }
 

@@ -39,10 +39,27 @@ class Run {
   [[nodiscard]] const Array& p() const { return p_; }
   [[nodiscard]] const Optimizer& optimizer() const { return optimizer_; }
 
-  [[nodiscard]] double scalar(std::string_view name) const {
+  [[nodiscard]] std::vector<double> state(std::string_view name) const {
     const Tensor& tensor = optimizer_.state(name)[0];
     const auto holder = std::ranges::find(memory_, tensor.data(), &Memory::data);
-    return ir::Scalar::load(tensor.dtype(), holder->download<std::byte>().data()).to_double();
+    const std::vector<std::byte> bytes = holder->download<std::byte>();
+    std::vector<double> values;
+    for (std::size_t at = 0; at < bytes.size(); at += size_of(tensor.dtype()))
+      values.push_back(ir::Scalar::load(tensor.dtype(), &bytes[at]).to_double());
+    return values;
+  }
+
+  [[nodiscard]] double scalar(std::string_view name) const { return state(name)[0]; }
+
+  /// Overwrites state, as a host that resumes does.
+  void restore(std::string_view name, const std::vector<double>& values) {
+    const Tensor& tensor = optimizer_.state(name)[0];
+    const Array saved(backend_, tensor.dtype(), values);
+    const Tensor flat(tensor.data(), tensor.dtype(), saved.tensor().shape(), tensor.device());
+    backend_.runtime().parse(
+        "kernel copy<T: any>(x: T[n], y: out T[n]) { each i in n { y[i] = x[i] } }")(
+        {saved.tensor(), flat});
+    REQUIRE(state(name).size() == values.size());
   }
 
  private:
@@ -143,6 +160,64 @@ TEST_CASE("a custom rule's helper does not take the place of a function of the l
   CHECK(run.p().values() == std::vector{101.0});
 }
 
+TEST_CASE("a bf16 average decays as an exact one does, also past the largest count") {
+  const double count = GENERATE(0.0, 0x1p31 - 1);
+  const std::vector<double> zeros(64, 0.0);
+  for (const Backend& backend : Backend::all()) {
+    INFO(backend.name());
+    Run run(backend, sgd(0, {.momentum = 0.999}), bf16, zeros);
+    run.restore("sgd_trace", std::vector(zeros.size(), 1.0));
+    run.restore("sgd_count", {count});
+    for (int step = 0; step < 300; ++step) run.step(zeros);
+    const std::vector<double> trace = run.state("sgd_trace");
+    CHECK(run.optimizer().state("sgd_trace")[0].dtype() == bf16);
+    // One element strays by about 0.025.
+    CHECK(std::abs(std::reduce(trace.begin(), trace.end()) / 64 - std::pow(0.999, 300)) < 0.01);
+  }
+}
+
+TEST_CASE("f16 weights take Adam's full step, and no more, on gradients too small to square") {
+  for (const Backend& backend : Backend::all()) {
+    Run run(backend, adam(0x1p-10), f16, {0});
+    for (int step = 0; step < 8; ++step) run.step({1e-3});
+    CHECK(run.p().values() == std::vector{-0x1p-7});
+  }
+}
+
+TEST_CASE("f64 weights get f64 arithmetic, through every kind of rule") {
+  const Rule same = custom("fn same(g: f32) -> f32 { return g * f32(1) }");
+  const Rule step = schedule_free(chain({clip_by_global_norm(1e70), same, sgd(1)}), 1);
+  for (const Backend& backend : Backend::all()) {
+    Run run(backend, apply_if_finite(MultiSteps(step, 2), 1), f64, {1, 2e-60, 2e60});
+    for (int call = 0; call < 2; ++call) run.step({0x1p-40, 1e-60, 1e60});
+    CHECK(run.p().values() == std::vector{1 - 0x1p-40, 1e-60, 1e60});
+  }
+}
+
+TEST_CASE("a host resumes from the state that 0.1 named for bf16 weights") {
+  const Rule rule = MultiSteps(adam(0.25), 2);
+  Run first(Backend(Backend::Kind::interpreter), rule, bf16, {1, 2});
+  for (const double g : {1.0, -2.0, 3.0}) first.step({g, 1});
+  Run second(Backend(Backend::Kind::interpreter), rule, bf16, first.p().values());
+  const std::vector<std::string> names{"multi_steps_mini_step",
+                                       "multi_steps_gradient_step",
+                                       "multi_steps_acc_grads",
+                                       "adam_count",
+                                       "adam_mu",
+                                       "adam_nu"};
+  CHECK(second.optimizer().state_names() == names);
+  for (const std::string& name : names) second.restore(name, first.state(name));
+  for (Run* run : {&first, &second}) run->step({4, 1});
+  CHECK(second.p().bytes() == first.p().bytes());
+  CHECK(second.state("adam_nu") == first.state("adam_nu"));
+}
+
+TEST_CASE("a schedule takes a fraction of a step") {
+  Run run(Backend(Backend::Kind::interpreter), sgd(warmup_constant_schedule(0, 5, 2.5)), f32, {0});
+  for (int step = 0; step < 4; ++step) run.step({1});
+  CHECK(run.p().values() == std::vector{-(0.0 + 2 + 4 + 5)});
+}
+
 TEST_CASE("a mask says whether a parameter decays") {
   for (const bool decays : {false, true}) {
     const Rule rule = lion(0.5, {.weight_decay = 0.25, .mask = std::vector{decays}});
@@ -171,7 +246,7 @@ TEST_CASE("a wrong value or nesting is refused by name") {
   const auto refusal = [](const auto& make) { return message_of<ArgumentError>(make); };
   CHECK(refusal([] { adam(1, {.b2 = 1}); }) == "adam: argument 'b2' must lie in [0, 1), but got 1");
   CHECK_THAT(refusal([] { sgd(not_a_number); }), contains("sgd: argument 'learning_rate' must"));
-  CHECK_THAT(refusal([] { lion(1, {.mu_dtype = i8}); }), contains("'mu_dtype' must be f32, bf16"));
+  CHECK_THAT(refusal([] { lion(1, {.mu_dtype = i8}); }), contains("'mu_dtype' must be f64, f32"));
   CHECK_THAT(refusal([] { MultiSteps(sgd(1), 2.5); }), contains("must be a whole number from 1"));
   CHECK_THAT(refusal([] { schedule_free(schedule_free(sgd(1), 1), 1); }),
              contains("schedule_free twice"));
@@ -181,7 +256,9 @@ TEST_CASE("a wrong value or nesting is refused by name") {
   const Rule clash = custom("fn grad(g: f32, scale: f64) -> f32 { return g }", {{"scale", 1}});
   CHECK_THAT(refusal([&] { Run(backend, clash, f32, {0}); }),
              contains("two things would be named 'grad_scale'"));
-  CHECK_THAT(refusal([&] { Run(backend, sgd(1), f64, {0}); }), contains("'params[0]' must be f32"));
+  CHECK_THAT(refusal([&] { Run(backend, sgd(1), i32, {0}); }), contains("'params[0]' must be f64"));
+  CHECK_THAT(refusal([&] { Run(backend, adam(1), f16, {0}, {.state_dtype = f16}); }),
+             contains("'adam_nu' would round to 0"));
   CHECK_THAT(refusal([&] { Run(backend, chain(std::vector(8, adamw(1))), f32, {0}); }),
              contains("but a kernel takes at most 64"));
 }

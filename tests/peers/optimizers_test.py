@@ -22,6 +22,8 @@ class Trainee:
         self.size = INTERPRETED_ELEMENTS if self.interpret else weights.numel()
         self.tensors = {"p": self.own(weights).clone()}
         self.tensors |= {name: torch.zeros_like(self.tensors["p"]) for name in state_names}
+        if "v" in state_names and weights.dtype == torch.float16:
+            self.tensors["v"] = self.tensors["v"].float()
 
     def own(self, tensor):
         return tensor.flatten()[: self.size].to(self.device)

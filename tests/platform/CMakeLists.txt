@@ -1,6 +1,6 @@
 # Lays out mocks/nvrtc-VERSION/ as NVIDIA does: the library, and its builtins beside it.
 function(mock_nvrtc major minor)
-  set(name mock_nvrtc_${major})
+  set(name mock_nvrtc_${major}_${minor})
   add_library(${name} MODULE mocks/nvrtc.cpp)
   add_library(${name}_builtins SHARED mocks/nvrtc_builtins.cpp)
   target_include_directories(${name} SYSTEM PRIVATE ${KILN_CUDA_INCLUDE_DIR})
@@ -11,13 +11,14 @@ function(mock_nvrtc major minor)
   set_target_properties(${name}_builtins PROPERTIES
     OUTPUT_NAME nvrtc-builtins SUFFIX .so.${major}.${minor})
   set_target_properties(${name} ${name}_builtins PROPERTIES
-    LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/mocks/nvrtc-${major}")
+    LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/mocks/nvrtc-${major}.${minor}")
   add_dependencies(platform_test ${name} ${name}_builtins)
 endfunction()
 
 kiln_test(platform_test kiln_core kiln_mock_cuda)
 
-mock_nvrtc(12 5)
+mock_nvrtc(12 8)
+mock_nvrtc(12 9)
 mock_nvrtc(13 9)
 add_library(mock_llvm MODULE mocks/llvm.cpp)
 add_executable(platform_probe probe.cpp)

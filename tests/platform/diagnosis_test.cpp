@@ -37,7 +37,7 @@ TEST_CASE("the diagnosis reports every fault with its fix, and throws none", "[m
   const TemporaryFolder folder;
   auto findings = by_topic({.cache_dir = folder.write("file", "") / "cache",
                             .libcuda = mock.path(),
-                            .libnvrtc = KILN_MOCKS "/nvrtc-13/libnvrtc.so.13",
+                            .libnvrtc = KILN_MOCKS "/nvrtc-13.9/libnvrtc.so.13",
                             .libllvm = folder.path() / "absent"});
   CHECK(findings["driver"].ok);
   CHECK_FALSE(findings["nvrtc"].ok);
@@ -47,6 +47,14 @@ TEST_CASE("the diagnosis reports every fault with its fix, and throws none", "[m
   CHECK_THAT(findings["llvm"].details.back(), contains("KILN_LIBLLVM"));
   CHECK_FALSE(findings["cache"].ok);
   CHECK_THAT(findings["cache"].summary, contains("Not a directory"));
+}
+
+TEST_CASE("the diagnosis says when a GPU gets an earlier one's code", "[mock]") {
+  const MockCuda mock({{"MOCK_CUDA_SM", 103}});
+  auto findings =
+      by_topic({.libcuda = mock.path(), .libnvrtc = KILN_MOCKS "/nvrtc-12.8/libnvrtc.so.12"});
+  CHECK(findings["nvrtc"].ok);
+  CHECK_THAT(findings["nvrtc"].summary, contains("which gives sm_103 the code of sm_100"));
 }
 
 }  // namespace kiln::test::diagnosis_test

@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <gnu/lib-names.h>
 
+#include "codegen/cpu/llvm.hpp"
 #include "codegen/loader/shared_library.hpp"
 #include "tests/platform/probe.hpp"
 #include "tests/support/temporary_folder.hpp"
@@ -11,8 +12,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-const fs::path mock_nvrtc_12 = KILN_MOCKS "/nvrtc-12";
-const fs::path mock_nvrtc_13 = KILN_MOCKS "/nvrtc-13";
+const fs::path mock_nvrtc_12 = KILN_MOCKS "/nvrtc-12.8";
+const fs::path mock_nvrtc_13 = KILN_MOCKS "/nvrtc-13.9";
 
 bool system_has(const std::string& library) {
   return probe({}, {"local=" + library}) == "local: loaded\n";
@@ -104,6 +105,37 @@ TEST_CASE("an NVRTC too new for the driver is passed over, or else both versions
                  contains("pip install nvidia-cuda-nvrtc-cu12"));
 }
 
+TEST_CASE("a loaded NVRTC that does not know the GPU gives way to one that does", "[mock]") {
+  const std::string older = "local=" + (mock_nvrtc_12 / "libnvrtc.so.12").native();
+  const std::string newer = "LD_LIBRARY_PATH=" + mock_nvrtc_13.native();
+  const std::string sm = GENERATE("103", "121");
+  CHECK_THAT(probe({newer}, {older, "sm=" + sm, "sm=90"}),
+             contains("sm: NVRTC 13.9 with --gpu-architecture=sm_" + sm) &&
+                 contains("sm: NVRTC 12.8 with --gpu-architecture=sm_90a"));
+  CHECK_THAT(probe({newer}, {older, "sm=107"}),
+             contains("NVRTC 13.9, for sm_103 with --gpu-architecture=sm_103"));
+}
+
+TEST_CASE("a newer NVRTC is found behind a loaded one of the same name", "[mock]") {
+  const std::string output =
+      probe({"LD_LIBRARY_PATH=" KILN_MOCKS "/nvrtc-12.9", "DRIVER_VERSION=12090"},
+            {"local=" + (mock_nvrtc_12 / "libnvrtc.so.12").native(), "sm=103"});
+  CHECK_THAT(output, contains("NVRTC 12.9 with --gpu-architecture=sm_103"));
+}
+
+TEST_CASE("a GPU that no NVRTC knows gets the nearest lower minor version that it can run",
+          "[mock]") {
+  const std::string only = "KILN_LIBNVRTC=" + (mock_nvrtc_12 / "libnvrtc.so.12").native();
+  // Cubins for sm_87 and sm_101 run only on Tegra, and those for sm_90a only on sm_90.
+  for (const auto& [sm, built] :
+       {std::pair("103", "100"), std::pair("107", "100"), std::pair("121", "120"),
+        std::pair("88", "86"), std::pair("91", "90")}) {
+    CHECK_THAT(probe({only}, {std::string("sm=") + sm}),
+               contains(std::string("--gpu-architecture=sm_") + built + " "));
+  }
+  CHECK_THAT(probe({only}, {"sm=110"}), contains("does not know sm_110"));
+}
+
 TEST_CASE("NVRTC is found in a toolkit, a wheel or conda", "[mock]") {
   if (system_has_nvrtc_12()) SKIP_TEST("this machine's own NVRTC 12 comes first");
   const std::string wheel = "lib/python3.12/site-packages/nvidia/cuda_nvrtc/lib";
@@ -135,6 +167,17 @@ TEST_CASE("an NVRTC without its builtins names the missing file and keeps the lo
   fs::copy(mock_nvrtc_13 / "libnvrtc-builtins.so.13.9", folder.path());
   CHECK_THAT(probe({"KILN_LIBNVRTC=" + alone}, {"nvrtc=0"}),
              contains("using " + alone) && contains("--no-cache"));
+}
+
+TEST_CASE("the newest LLVM on the search path is taken, however new", "[mock]") {
+  const std::string name = GENERATE("libLLVM.so.123.1", "libLLVM-100.so", "libLLVM.so.100.0git");
+  const TemporaryFolder folder;
+  for (const std::string& each : {name, std::string("libLLVM.so.99.1")}) {
+    fs::create_symlink(codegen::Llvm::open({}).path(), folder.path() / each);
+  }
+  folder.write("libLLVM.so.200.1", "not a library");
+  CHECK(probe({"LD_LIBRARY_PATH=" + folder.path().native()}, {"find-llvm", "cpu"}) ==
+        "find-llvm: " + (folder.path() / name).native() + "\ncpu: 2000\n");
 }
 
 TEST_CASE("LLVM's symbols stay out of the global scope", "[mock]") {

@@ -5,8 +5,9 @@
 
 #include "codegen/cuda/nvrtc.hpp"
 #include "kiln/error.hpp"
-#include "src/runtime/cuda/buffer.hpp"
+#include "src/runtime/buffer.hpp"
 #include "src/runtime/cuda/module.hpp"
+#include "src/runtime/devices.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/mock_cuda/mock_cuda.hpp"
 
@@ -119,20 +120,22 @@ TEST_CASE("what the driver refuses to load is named", "[mock]") {
 
 TEST_CASE("a buffer holds what was uploaded, and is freed once", "[mock]") {
   const MockCuda mock;
-  const Driver& driver = Driver::open(mock.path());
+  using runtime::Buffer;
+  const auto first_gpu = runtime::open_device({.libcuda = mock.path()}, Device::cuda(0));
+  const auto second_gpu = runtime::open_device({.libcuda = mock.path()}, Device::cuda(1));
   {
     const std::vector sent{1, 2, 3};
     std::vector received{0, 0, 0};
-    Buffer first(driver, 1, sizeof(int) * 3);
+    Buffer first(*second_gpu, sizeof(int) * 3);
     first.upload(std::as_bytes(std::span(sent)));
     const Buffer second = std::move(first);
     second.download(std::as_writable_bytes(std::span(received)));
     CHECK(received == sent);
-    CHECK(Buffer(driver, 0, 0).data() == nullptr);
+    CHECK(Buffer(*first_gpu, 0).data() == nullptr);
     CHECK(mock.record().live_allocations == 1);
   }
   CHECK(mock.record().live_allocations == 0);
-  CHECK_THAT(message_of<DeviceError>([&] { Buffer(driver, 0, std::size_t{1} << 40); }),
+  CHECK_THAT(message_of<DeviceError>([&] { Buffer(*first_gpu, std::size_t{1} << 40); }),
              contains("allocating 1099511627776 bytes on cuda:0: CUDA_ERROR_OUT_OF_MEMORY"));
 }
 

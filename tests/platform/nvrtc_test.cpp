@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 
 #include <future>
+#include <vector>
 
 #include "kiln/error.hpp"
 #include "tests/support/catch.hpp"
@@ -42,8 +43,8 @@ TEST_CASE("NVRTC makes a cubin with no contraction, and leaves the stack limit a
 TEST_CASE("threads compile one source at once, and each gets ptxas's report") {
   auto other = std::async(std::launch::async, [] { return compile(multiply_add); });
   for (const Nvrtc::Output& output : {compile(multiply_add), other.get()}) {
-    CHECK(resources_in(output.log).registers > 0);
-    CHECK(resources_in(output.log).shared_bytes == 256);
+    CHECK(resources_in(output.log).at("kernel").registers > 0);
+    CHECK(resources_in(output.log).at("kernel").static_shared_bytes == 256);
   }
 }
 
@@ -59,19 +60,50 @@ TEST_CASE("a GPU that is too old for Kiln, or too new for NVRTC, is named") {
              contains("does not know sm_990") && contains("KILN_LIBNVRTC"));
 }
 
-TEST_CASE("resources are the largest over a log's kernels") {
-  const codegen::Resources resources = resources_in(
+TEST_CASE("each kernel of a log has its own resources") {
+  const auto kernels = resources_in(
+      "ptxas info    : (C7511) Potential Performance Loss: too few registers in function 'b'\n"
       "ptxas info    : 0 bytes gmem\n"
+      "ptxas info    : Compiling entry function 'a' for 'sm_90a'\n"
       "    24 bytes stack frame, 20 bytes spill stores, 36 bytes spill loads\n"
       "ptxas info    : Used 168 registers, used 1 barriers, 128 bytes smem\n"
+      "ptxas info    : Compiling entry function 'b' for 'sm_90a'\n"
       "    0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads\n"
       "ptxas info    : Used 32 registers, 4096 bytes smem, 368 bytes cmem[0]\n");
-  CHECK(resources.registers == 168);
-  CHECK(resources.spill_bytes == 20);
-  CHECK(resources.shared_bytes == 4096);
-  CHECK_FALSE(resources.serialized);
-  CHECK(resources_in("(C7511) Potential Performance Loss: too few registers").serialized);
-  CHECK(resources_in("(C7517) warpgroup.wait is injected in around line 9").serialized);
+  const auto figures = [&](const char* name) {
+    const codegen::Resources& of = kernels.at(name);
+    return std::vector{of.registers, of.spill_bytes, of.stack_bytes, of.static_shared_bytes};
+  };
+  CHECK(figures("a") == std::vector{168, 20, 24, 128});
+  CHECK(figures("b") == std::vector{32, 0, 0, 4096});
+  CHECK(kernels.at("a").serialization.empty());
+  CHECK(kernels.at("b").serialization ==
+        "Potential Performance Loss: too few registers in function 'b'");
+}
+
+TEST_CASE("a serialization that names no kernel counts for all of them") {
+  const auto kernels = resources_in(
+      "(C7517) warpgroup.wait is injected in around line 9\n"
+      "Compiling entry function 'a'\nCompiling entry function 'b'\n");
+  CHECK_THAT(kernels.at("a").serialization, contains("is injected"));
+  CHECK_THAT(kernels.at("b").serialization, contains("is injected"));
+}
+
+TEST_CASE("occupancy is bound by the scarcest of registers, threads, blocks and shared memory") {
+  const auto blocks = [](int sm, int registers, int threads, int shared_bytes) {
+    return occupancy_of({.registers = registers}, threads, shared_bytes, codegen::features_of(sm));
+  };
+  CHECK(blocks(90, 168, 384, 0) == 1);
+  CHECK(blocks(90, 128, 256, 0) == 2);
+  CHECK(blocks(90, 129, 256, 0) == 1);
+  // A scheduler's registers serve 6 such warps, though all of them together would serve 25.
+  CHECK(blocks(90, 80, 160, 0) == 4);
+  CHECK(blocks(90, 32, 256, 0) == 8);
+  CHECK(blocks(86, 32, 256, 0) == 6);
+  CHECK(blocks(86, 32, 32, 0) == 16);
+  CHECK(blocks(90, 32, 128, 113 << 10) == 2);
+  CHECK(blocks(90, 32, 128, (113 << 10) + 1) == 1);
+  CHECK(blocks(90, 32, 128, 227 << 10) == 1);
 }
 
 }  // namespace kiln::test::nvrtc_test

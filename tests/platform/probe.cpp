@@ -10,6 +10,7 @@
 #include <map>
 #include <string>
 
+#include "codegen/compile.hpp"
 #include "codegen/cpu/image.hpp"
 #include "codegen/cpu/llvm.hpp"
 #include "codegen/cuda/nvrtc.hpp"
@@ -57,6 +58,16 @@ std::string compile_for_gpu(Text driver_version) {
   return "using " + nvrtc.path().native() + (cubin.starts_with("--") ? " with " + cubin : "");
 }
 
+std::string build_for_sm(Text sm) {
+  const int driver_version = std::stoi("0" + variable("DRIVER_VERSION"));
+  const Built built =
+      build("__global__ void k() {}", {Target::Kind::cuda, std::stoi(sm)},
+            {.libnvrtc = variable("KILN_LIBNVRTC"), .driver_version = driver_version});
+  return built.notes.at(0).second + (built.binary.starts_with("--") ? " with " + built.binary : "");
+}
+
+std::string find_llvm(Text /*unused*/) { return Llvm::open({}).path(); }
+
 std::string compile_for_v2(Text source) {
   return Llvm::open(variable("KILN_LIBLLVM"))
       .compile(source, Target::parse("x86-64-v2"), true)
@@ -98,6 +109,8 @@ int main(int argc, char** argv) {
       {"device", enter_device},
       {"host-init", start_driver_as_host},
       {"nvrtc", compile_for_gpu},
+      {"sm", build_for_sm},
+      {"find-llvm", find_llvm},
       {"llvm", compile_for_v2},
       {"cpu", run_on_cpu},
       {"count", count_loaded},

@@ -2,6 +2,7 @@
 
 #include <fstream>
 #include <string>
+#include <utility>
 
 #include "kiln/error.hpp"
 #include "tests/support/catch.hpp"
@@ -33,7 +34,35 @@ TEST_CASE("targets know their vectors and shared memory") {
   CHECK(Target::parse("x86-64-v4-amx").vector_bits() == 512);
   CHECK(Target::parse("sm_86").max_shared_memory() == 101376);
   CHECK(Target::parse("sm_90").max_shared_memory() == 232448);
-  CHECK(Target::for_gpu(15, 0).max_shared_memory() == 49152);
+  CHECK(Target::parse("sm_150").max_shared_memory() == 101376);
+  CHECK(Target::parse("sm_107").max_shared_memory() == 232448);
+  CHECK(Target::for_gpu(15, 0, 300 << 10).max_shared_memory() == 300 << 10);
+}
+
+TEST_CASE("a GPU's features follow from its architecture, also for one that Kiln does not know") {
+  const int sm = GENERATE(75, 80, 86, 89, 90, 100, 107, 120, 150);
+  const codegen::GpuFeatures gpu = codegen::features_of(sm);
+  CHECK(gpu.has_tiles == (sm >= 80));
+  for (const bool has : {gpu.has_tma, gpu.has_wgmma, gpu.has_clusters}) CHECK(has == (sm == 90));
+  for (const bool has : {gpu.has_stmatrix, gpu.has_vector_atomics, gpu.has_dependent_launch})
+    CHECK(has == (sm >= 90));
+  CHECK(gpu.registers_per_processor == 65536);
+  CHECK(gpu.shared_bytes_per_processor == gpu.shared_bytes_per_block + (sm >= 80 ? 1024 : 0));
+  CHECK(Target::for_gpu(15, 0, 300 << 10).features().shared_bytes_per_processor == 301 << 10);
+}
+
+TEST_CASE("a target runs the binaries and the source of some earlier ones") {
+  const auto runs = [](const char* device, const char* built) {
+    return std::pair(Target::parse(device).runs_binaries_of(Target::parse(built)),
+                     Target::parse(device).runs_source_of(Target::parse(built)));
+  };
+  CHECK(runs("sm_89", "sm_80") == std::pair(true, true));
+  CHECK(runs("sm_89", "sm_87") == std::pair(false, true));
+  CHECK(runs("sm_90", "sm_80") == std::pair(false, true));
+  CHECK(runs("sm_100", "sm_90") == std::pair(false, false));
+  CHECK(runs("sm_80", "sm_86") == std::pair(false, false));
+  CHECK(runs("x86-64-v4", "x86-64-v3") == std::pair(true, true));
+  CHECK(runs("sm_80", "x86-64-v3") == std::pair(false, false));
 }
 
 TEST_CASE("the host's level agrees with the features that Linux reports") {

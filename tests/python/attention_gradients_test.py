@@ -153,8 +153,9 @@ def test_what_has_no_gradient_says_so():
         dq.square().sum().backward()
     with pytest.raises(kiln.Error, match="no forward-mode derivative"):
         torch.func.jvp(attention, (q, k, v), (q, k, v))
-    with pytest.raises(kiln.Error, match="cannot take its gradient; use torch"):
-        torch.func.grad(lambda q: attention(q, k, v).sum())(q)
+    first = torch.func.grad(lambda q: attention(q, k, v).sum())
+    with pytest.raises(kiln.Error, match="its gradients have no gradient of their own"):
+        torch.func.grad(lambda q: first(q).sum())(q)
     with torch.no_grad(), torch.autograd.forward_ad.dual_level():
         attention(q, k, v)
         with pytest.raises(kiln.Error, match="no forward-mode derivative"):

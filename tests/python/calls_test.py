@@ -188,3 +188,16 @@ def test_cupy_arrays_run_on_cupys_stream(scale, gpu):
         assert y.tolist() == [0, 3, 6, 9]
         with refused("the two have different current streams"):
             scale(x, torch.zeros(4, device=gpu))
+
+
+def test_an_empty_list_checks_the_requirements_that_need_no_member():
+    kernel = kiln.parse("""
+        kernel k<T: float>(x: inout T[*n], by: f32 = 2, cap: f32?, own: each i32 = 0) {
+          require n > 0 and T == f32 and own > 0, "needs a member"
+          require by > 0 and (not present(cap) or by < cap), "'by' is {}", by
+        }""")
+    kernel([], own=[])
+    kernel([], 3, 4)
+    for arguments in ((-1,), (3, 2)):
+        with refused(f"k: 'by' is {arguments[0]}"):
+            kernel([], *arguments)

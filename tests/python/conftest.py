@@ -28,13 +28,20 @@ def gpu(request):
     return request.param
 
 
+def _take_replaced_modules():
+    names = [name for name in sys.modules if name.startswith(("flash_attn", "deepspeed"))]
+    return {name: sys.modules.pop(name) for name in names}
+
+
 @pytest.fixture
 def installed(monkeypatch):
-    """kiln.compat.install(), for one test."""
+    """kiln.compat.install(), for one test, before any import of what it replaces."""
     import kiln.compat
 
+    # Trainer, in an earlier test of this process, imports DeepSpeed.
+    earlier = _take_replaced_modules()
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     kiln.compat.install()
     yield
-    for name in [name for name in sys.modules if name.startswith(("flash_attn", "deepspeed"))]:
-        del sys.modules[name]
+    _take_replaced_modules()
+    sys.modules.update(earlier)

@@ -60,6 +60,13 @@ def test_an_operator_is_named_after_the_text_of_its_pair(gate):
     assert operator_of(pair(PAIR.replace("2 * gain", "gain + gain"))) != operator_of(gate)
 
 
+def test_the_name_of_an_operator_does_not_follow_the_private_modules_that_it_imports():
+    pair = (kiln.parse("import _rules\n" + PAIR, name) for name in ("gate", "gate_backward"))
+    graph = make_fx(differentiable(*pair))(torch.ones(2), torch.ones(2)).graph
+    # As release 0.1 names it.
+    assert "gate_d29249df2ff70884" in str(graph)
+
+
 def test_a_gradient_that_backward_lacks_is_an_error(gate):
     y = gate(torch.ones(2), torch.ones(2, requires_grad=True))
     with refused("argument 'w' requires a gradient, but gate_backward writes no 'grad_w'"):
@@ -102,10 +109,12 @@ def test_backward_needs_only_the_gradients_of_the_outputs_in_use():
         powers(x)[2].sum().backward()
 
 
-def test_the_derivatives_of_torch_func_are_refused(gate):
+def test_forward_mode_and_second_derivatives_are_refused(gate):
     x = torch.ones(3)
     with pytest.raises(kiln.Error, match="gate: it has no forward-mode derivative"):
         torch.func.jvp(gate, (x, x), (x, x))
-    with pytest.raises(kiln.Error, match=r"gate: torch\.func cannot take its gradient"):
-        torch.func.grad(lambda y: gate(y, x).sum())(x)
+    first = torch.func.grad(lambda y: gate(y, x).sum())
+    with pytest.raises(kiln.Error, match="gate: its gradients have no gradient of their own"):
+        torch.func.grad(lambda y: first(y).sum())(x)
+    assert torch.func.jvp(lambda y: y * gate(x, x), (x,), (x,))[1].equal(x)
     assert torch.func.grad(lambda y: y @ gate(x, x))(x).equal(gate(x, x))

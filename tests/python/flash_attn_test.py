@@ -11,6 +11,7 @@ from plain_attention import assert_accurate, inputs, plain_attention
 import kiln
 import kiln.compat
 from kiln.compat import flash_attn, flash_attn_triton
+from kiln.compat.flash_attn import bert_padding
 
 
 def swapped(*tensors):
@@ -86,6 +87,22 @@ def test_install_refuses_to_come_too_late(monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn", types.ModuleType("flash_attn"))
     with pytest.raises(kiln.Error, match="flash_attn is already imported"):
         kiln.compat.install()
+
+
+def test_padding_is_taken_out_and_put_back(device):
+    x = torch.randn(2, 4, 3, device=device, requires_grad=True)
+    mask, unused = torch.tensor([[[0, 1, 1, 0], [1, 1, 1, 0]], [[0, 0, 0, 1], [0] * 4]]).to(device)
+    tokens, indices, offsets, longest, used = bert_padding.unpad_input(x, mask, unused)
+    assert torch.equal(tokens, x[(mask + unused).bool()])
+    assert (offsets.tolist(), offsets.dtype, longest) == ([0, 3, 6], torch.int32, 3)
+    assert used.tolist() == [2, 3]
+    padded, kept = bert_padding.pad_input(tokens, indices, 2, 4), (mask + unused)[..., None]
+    assert torch.equal(padded, x * kept)
+    assert torch.equal(torch.autograd.grad(padded.sum(), x)[0], kept.expand_as(x))
+
+    lengths = torch.tensor([[1, 2, 0, 0], [4, 0, 0, 0]], device=device)
+    _, indices, offsets, longest = bert_padding.unpad_input_for_concatenated_sequences(x, lengths)
+    assert (indices.tolist(), offsets.tolist(), longest) == ([0, 1, 2, 4, 5, 6, 7], [0, 1, 3, 7], 4)
 
 
 class Mpt:

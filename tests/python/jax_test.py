@@ -284,9 +284,145 @@ def test_a_mask_may_hold_arrays():
     assert_close(train(tx, [jnp.ones(1)] * 2, [[jnp.zeros(1)] * 2])[0], [[0.5], [1]], 0)
 
 
-def test_an_injected_rate_goes_in_as_a_schedule():
+def test_a_traced_rate_may_go_in_as_a_schedule():
     tx = optax.inject_hyperparams(lambda rate: transform(optim.sgd(lambda count: rate)))(0.25)
     assert_close(train(tx, [jnp.zeros(1)], [[jnp.ones(1)]] * 2)[0], [[-0.5]], 0)
+
+
+@pytest.mark.parametrize("b1", [0.8, 0.0])
+def test_every_number_may_be_traced(b1):
+    def make(library, wrap):
+        def rule(peak, b1, b2, eps, decay, limit, share):
+            rate = library.linear_schedule(peak, 0.01, 4)
+            base = library.adamw(rate, b1, b2, eps, weight_decay=decay)
+            clip = library.clip_by_global_norm(limit)
+            return wrap(library.chain(clip, library.schedule_free(base, peak, share)))
+
+        return optax.inject_hyperparams(rule)(0.1, b1, 0.95, 1e-3, 0.1, 3, 0.8)
+
+    def run(tx):
+        params, state = train(tx, arrays(0), [arrays(1), arrays(2)])
+        state.hyperparams.update(b1=jnp.float32(0.5), peak=jnp.float32(0.2))
+        return stepper(tx)(params, state, arrays(3))[0]
+
+    assert_close(run(make(optim, transform)), run(make(PEER, lambda tx: tx)))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda lib: lib.sgd(lib.warmup_constant_schedule(0, 0.1, 2.5)),
+        lambda lib: lib.sgd(lib.warmup_constant_schedule(0.05, 0.1, 0)),
+        lambda lib: lib.sgd(lib.linear_schedule(0.1, -0.1, 3.5, -2)),
+        lambda lib: lib.sgd(lib.linear_schedule(0.1, 0.0, 0)),
+        lambda lib: lib.sgd(lib.warmup_cosine_decay_schedule(0, 0.1, 0.5, 3.5)),
+        lambda lib: lib.sgd(-0.1, -0.5, 1),
+        lambda lib: lib.adamw(-0.1, b1=-0.5, weight_decay=-0.1),
+        lambda lib: lib.chain(lib.clip_by_global_norm(np.inf), lib.sgd(0.1)),
+        lambda lib: lib.chain(lib.clip_by_global_norm(0), lib.sgd(0.1)),
+        lambda lib: lib.schedule_free(lib.sgd(0.1), lambda n: n / 10, weight_lr_power=-1),
+        lambda lib: lib.apply_if_finite(lib.sgd(0.1), np.inf),
+    ],
+)
+def test_a_value_that_has_a_meaning_in_optax_has_the_same_here(make):
+    gradients = [arrays(step) for step in range(1, 6)]
+    ours, theirs = (train(tx, arrays(0), gradients) for tx in (transform(make(optim)), make(PEER)))
+    assert_close(ours[0], theirs[0])
+
+
+def test_lion_shows_a_nan_as_optax_does():
+    for tx in (transform(optim.lion(1, weight_decay=0)), optax.lion(1, weight_decay=0)):
+        (p,), _ = train(tx, [jnp.zeros(2)], [[np.float32([1, np.nan])]])
+        np.testing.assert_array_equal(p, [-1, np.nan])
+
+
+@pytest.mark.parametrize("state", [None, (), optax.EmptyState()])
+def test_a_rule_without_state_takes_an_empty_one(state):
+    gradients = [np.float32([3, 4])]
+    for rule, expected in ((optim.sgd(2), [-6, -8]), (optim.clip_by_global_norm(1), [0.6, 0.8])):
+        updates, after = transform(rule).update(gradients, state)
+        assert_close(updates, [np.float32(expected)])
+        assert after is state
+    with refused("this rule's state is a dict"):
+        transform(optim.adam(1)).update(gradients, state)
+
+
+def test_a_model_may_have_leaves_that_are_not_arrays():
+    eqx = pytest.importorskip("equinox")
+
+    def run(library, wrap):
+        def mask(model):
+            return jax.tree.map(lambda leaf: getattr(leaf, "ndim", 0) > 1, model)
+
+        model = eqx.nn.MLP(3, 2, 4, 1, key=jax.random.key(0))
+        tx = wrap(library.adamw(0.1, weight_decay=0.5, mask=mask))
+        state = tx.init(eqx.filter(model, eqx.is_array))
+
+        def step(model, state):
+            gradients = eqx.filter_grad(lambda model: model(jnp.ones(3)).sum())(model)
+            seen = model if library is optim else eqx.filter(model, eqx.is_array)
+            updates, state = tx.update(gradients, state, seen)
+            return eqx.apply_updates(model, updates), state
+
+        return eqx.filter(eqx.filter_jit(step)(*step(model, state))[0], eqx.is_array)
+
+    assert_close(run(optim, transform), run(optax, lambda tx: tx))
+
+
+def test_a_leaf_without_a_gradient_is_left_alone_and_an_integer_is_a_number():
+    params = {"w": jnp.ones(2), "frozen": jnp.ones(2), "n": jnp.arange(2), "f": abs, "no": None}
+    gradients = {"w": jnp.ones(2), "frozen": None, "n": jnp.int32([2, 4]), "f": None, "no": None}
+    tx = transform(optim.schedule_free(optim.sgd(0.5, 0.5), 1))
+    start = tx.init(params)
+    updates, state = tx.update(gradients, start, params)
+    assert jax.tree.map(np.ndarray.tolist, jax.device_get(updates)) == gradients | {
+        "w": [-0.5, -0.5],
+        "n": [-1, -2],
+    }
+    assert jax.tree.structure(state) == jax.tree.structure(start)
+    average = optim.schedule_free_eval_params(state, params)
+    assert (average["f"], average["frozen"].tolist()) == (abs, [1, 1])
+
+    params = {"w": jnp.ones(2), "n": jnp.arange(2)}
+    gradients = jax.grad(lambda x: (x["w"] * x["n"]).sum(), allow_int=True)(params)
+    after, _ = train(transform(optim.sgd(1, 0.5)), params, [gradients])
+    assert (after["w"].tolist(), after["n"].tolist()) == ([1, 0], [0, 1])
+
+
+def test_float64_gets_float64_arithmetic():
+    def make(library):
+        base = library.adamw(lambda count: 0.1, b1=0.8)
+        clipped = library.chain(library.clip_by_global_norm(1), library.schedule_free(base, 0.1))
+        return library.apply_if_finite(clipped, 2)
+
+    with jax.enable_x64():
+        start, gradients = arrays(0, np.float64), [arrays(i, np.float64) for i in range(1, 6)]
+        actual, state = train(transform(make(optim)), start, gradients)
+        expected, peer = train(make(PEER), start, gradients)
+        actual += optim.schedule_free_eval_params(state, actual)
+        expected += optax.contrib.schedule_free_eval_params(peer.inner_state[1], expected)
+    for ours, theirs in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-13, atol=1e-14)
+
+
+def test_a_bf16_average_that_needs_no_count_decays_under_a_constant_gradient():
+    tx = optax.apply_if_finite(transform(optim.lion(0, b2=0.999)), 1)
+    params = jnp.zeros(512, jnp.bfloat16)
+    gradients = jnp.where(jnp.arange(3000) < 500, 1, 0.01).astype(jnp.bfloat16)
+
+    def step(state, gradient):
+        return tx.update(params + gradient, state, params)[1], None
+
+    mu = jax.lax.scan(step, tx.init(params), gradients)[0].inner_state["lion_mu"]
+    exact = 0.01 + (1 - 0.999**500 - 0.01) * 0.999**2500
+    assert mu.dtype == jnp.bfloat16
+    assert mu.astype(jnp.float32).mean() == pytest.approx(exact, rel=0.02)
+
+
+def test_f16_parameters_take_adams_own_step():
+    params = [jnp.zeros(4, jnp.float16)]
+    actual, _ = train(transform(optim.adam(2**-10)), params, [[params[0] + 1e-3]] * 8)
+    assert_close(actual, [np.full(4, -(2**-7))], 0)
 
 
 def test_a_call_that_does_not_fit_is_refused_by_name():
@@ -296,8 +432,8 @@ def test_a_call_that_does_not_fit_is_refused_by_name():
         tx.update(params, state)
     with refused("'lion_mu['w']' has shape (3,), but must have (2,)"):
         tx.update({"w": jnp.ones(2)}, state, params)
-    with refused("argument 'params['w']' must be float32, bfloat16 or float16, but got int32"):
-        tx.init({"w": jnp.arange(3)})
+    with refused("argument 'params['w']' must be float64, float32, bfloat16 or float16, but got"):
+        tx.init({"w": jnp.ones(3, jnp.complex64)})
     with refused("this rule's state is a dict of ['kiln_version_1', 'lion_mu']"):
         tx.update(params, transform(optim.adam(1)).init(params), params)
     with refused("must hold the state of one schedule_free rule"):
@@ -306,7 +442,7 @@ def test_a_call_that_does_not_fit_is_refused_by_name():
         optim.schedule_free_eval_params(object(), params)
     with refused("argument 'mask' must hold bools, but has the str 'no_decay'"):
         transform(optim.lion(1, mask={"w": "no_decay"})).update(params, state, params)
-    with refused("sgd: argument 'learning_rate' has no value yet"):
-        jax.jit(optim.sgd)(0.1)
+    with refused("sgd: argument 'nesterov' must be a bool"):
+        jax.jit(optim.sgd)(0.1, 0.9, True)
     with refused("chain: it takes rules from kiln.optim, but got the GradientTransformation"):
         optim.chain(optax.sgd(1))

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from dense_flex import dense
 from safetensors.torch import load_file, save_file
-from support.manual import PAGES, ROOT, blocks, with_score
+from support.manual import PAGES, ROOT, blocks
 from support.program import SCALE, binary_path
 from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
@@ -76,7 +77,7 @@ def test_the_readme(capfd):
 
 
 def test_the_tutorial(capfd):
-    assert "dq" in follow("tutorial")
+    assert follow("tutorial")["table"].grad.abs().max() > 0
     shown = capfd.readouterr().out
     assert len(re.findall(r"check +0 of", shown)) == 2
     assert "disk hit" in shown
@@ -134,13 +135,41 @@ def test_the_language():
     kiln.load("quantize.kiln")(x, codes, scales)
     assert codes.tolist() == [95, -127]
 
+    rows = torch.randn(3, 600)
+    swapped = rows.roll(300, 1)
+    kiln.load("swap_halves.kiln")(rows)
+    assert torch.equal(rows, swapped)
+
     user = """kernel user(table: f32[n], y: out f32[4]) {
       let whole, part = split(f32(2.25))
       y[0], y[1], y[2], y[3] = f32(ramp(50)), whole, part, lookup(table, 1)
     }"""
     y = torch.empty(4)
-    kiln.parse(block("language", "kiln", 2) + user)(x, y)
+    kiln.parse(block("language", "kiln", 5) + user)(x, y)
     assert_close(y, torch.tensor([0.5, 2, 0.25, -0.8]))
+
+
+def test_the_languages_functions_and_records():
+    follow("language")
+    x, y = torch.tensor([3.0, -4.0]), torch.empty(2)
+    kiln.load("leaky.kiln")(x, y, slope=0.5)
+    assert y.tolist() == [3, -2]
+    kiln.load("range.kiln")(x, y)
+    assert y.tolist() == [-4, 3]
+
+
+def test_derivatives():
+    follow("derivatives")
+    a, b, seed = torch.randn(3, 9).unbind()
+    gain, y, found = torch.tensor(0.7, requires_grad=True), torch.empty(9), torch.empty(())
+
+    kiln.load("swiglu.kiln", "swiglu_backward")(a, b, grad_y=seed, grad_b=y)
+    assert_close(y, seed * torch.nn.functional.silu(a))
+    kiln.load("solve.kiln")(torch.ones(9), y)
+    assert_close(y, y.cos())
+    backward = kiln.load("scaled.kiln", "scaled_backward")
+    backward(a, gain.detach(), grad_y=seed, grad_x=y, grad_gain=found)
+    assert_close(found, torch.autograd.grad((gain * a).tanh(), gain, seed)[0])
 
 
 def test_tiles(capfd):
@@ -163,12 +192,21 @@ def test_the_kernels(capfd):
 
 
 def test_attention(capfd):
-    def replace_score(text):
-        copy = Path("mine.kiln")
-        copy.write_text(with_score(copy.read_text(), text))
-
-    follow("attention", replace_score)
+    follow("attention")
     assert passed_checks(capfd) == 4
+
+
+def test_flex_attention():
+    names = follow("flex-attention")
+    q, k, v, table = (names[name] for name in ("q", "k", "v", "table"))
+
+    def loss():
+        o, _ = dense(q, k, v, names["relative_bias"], names["mask"].mask_mod)
+        return (o - v).square().mean().item()
+
+    trained = loss()
+    table.detach().zero_()
+    assert trained < names["loss"].item() < 0.1 * loss()
 
 
 def test_sparse_attention():

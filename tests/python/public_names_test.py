@@ -13,7 +13,7 @@ from kiln import optim
 
 pytest.importorskip("optax")
 
-IMPORTS = {"ArgumentError", "NamedTuple", "Tensor", "math"}
+IMPORTS = {"ArgumentError", "NamedTuple", "Tensor", "math", "torch"}
 TORCHS_ATTRIBUTES = {"defaults", "param_groups", "state", "training"}
 EXAMPLES = {
     "params": [torch.ones(1)],

@@ -7,9 +7,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from process_group import two_ranks
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, init_device_mesh
+from torch.distributed.tensor import DTensor
 
 import kiln
 from kiln import optim
@@ -82,9 +83,8 @@ def load(model, optimizer, folder):
     set_state_dict(model, optimizer, model_state_dict=state["m"], optim_state_dict=state["o"])
 
 
-def main(folder):
-    dist.init_process_group("gloo")
-    rank, mesh = dist.get_rank(), init_device_mesh("cpu", (2,))
+def main(folder, mesh):
+    rank = dist.get_rank()
     torch.manual_seed(rank)
 
     def shard(model):
@@ -109,8 +109,8 @@ def main(folder):
     except kiln.ArgumentError as error:
         results["8-bit"] = str(error)
     torch.save(results, folder / f"rank{rank}.pt")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    with two_ranks() as both:
+        main(Path(sys.argv[1]), both)

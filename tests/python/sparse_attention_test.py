@@ -208,3 +208,83 @@ def test_a_module_outlives_a_first_call_under_torch_func(device):
     assert torch.func.grad(weighted)(q).equal(fresh(q, q, q))
     for kept in (module, copy.deepcopy(module)):
         assert kept(q, q, q).equal(fresh(q, q, q))
+
+
+def write_in_place(module, live):
+    module.master_layout[:] = live
+
+
+def write_through_data(module, live):
+    module.master_layout.data.copy_(live)
+
+
+def replace_the_data(module, live):
+    module.master_layout.data = live
+
+
+def replace_the_buffer(module, live):
+    module.master_layout = live
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_the_module_follows_every_edit_of_its_layout(is_compiled, device):
+    module = SparseSelfAttention(max_seq_length=96).to(device)
+    graphs = []
+
+    def backend(graph, example):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, example)
+
+    torch._dynamo.reset()
+    function = torch.compile(module, backend=backend) if is_compiled else module
+    tensors = inputs(device, queries=70, keys=70)
+    for edit in (write_in_place, write_through_data, replace_the_data, replace_the_buffer) * 2:
+        edit(module, torch.randint(2, (4, 6, 6), device=device))
+        for _ in range(2):
+            assert_module_matches(function, functools.partial(plain_with, module), *tensors)
+    assert len(graphs) == is_compiled
+
+
+def test_the_module_follows_an_array_that_shares_its_layout_and_a_get_layout_of_its_own():
+    class Diagonal(SparseSelfAttention):
+        def get_layout(self, L):
+            return torch.eye(L // 16)
+
+    module, (q, k, v) = SparseSelfAttention(), inputs("cpu", queries=32, keys=32)
+    array = module.master_layout.numpy()
+    for seen in (1, 0):
+        array[:, 0, 1] = array[:, 1, 0] = seen
+        assert_accurate(module(q, k, v), q, k, v, mask=mask_of(module.master_layout, 16, q, k))
+    assert torch.equal(Diagonal()(q, k, v), module(q, k, v))
+
+
+def test_the_module_takes_a_batch_of_layouts_and_a_compiled_transform():
+    module, (q, k, v) = SparseSelfAttention(max_seq_length=48), inputs("cpu", torch.float32, 40, 40)
+    layouts = torch.randint(2, (2, 4, 3, 3))
+    results = torch.vmap(
+        lambda live: torch.func.functional_call(module, {"master_layout": live}, (q, k, v))
+    )(layouts)
+    for o, live in zip(results, layouts, strict=True):
+        assert_accurate(o, q, k, v, mask=mask_of(live, 16, q, k))
+    gradient = torch.func.grad(lambda q: module(q, k, v).sum())
+    compiled = torch.compile(gradient, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(q), gradient(q))
+
+
+def test_a_layout_that_nobody_wrote_is_not_read_again(gpu):
+    module, tensors = SparseSelfAttention().to(gpu), inputs(gpu, queries=70, keys=70)
+    expected = module(*tensors)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        o = module(*tensors)
+    graph.replay()
+    assert torch.equal(o, expected)
+
+
+def test_a_config_whose_step_would_be_ignored_is_refused():
+    class Mine(sparse_attention.FixedSparsityConfig):
+        def set_global_layout(self, h, layout):
+            return layout
+
+    with refused("Mine: the layout is made in one step, so 'set_global_layout' would be ignored"):
+        Mine(4).make_layout(64)

@@ -177,7 +177,7 @@ def test_what_does_not_fit_the_layout_is_refused():
 
 
 @pytest.mark.parametrize("mode", ["softmax", "sdd", "dsd", "dds"])
-def test_the_derivatives_of_torch_func_are_refused(mode):
+def test_forward_mode_is_refused(mode):
     layout, x = torch.ones(1, 1, 1), torch.ones(1, 1, 16, 16)
 
     def total(y):
@@ -187,5 +187,42 @@ def test_the_derivatives_of_torch_func_are_refused(mode):
 
     with pytest.raises(kiln.Error, match="no forward-mode derivative"):
         torch.func.jvp(total, (x,), (x,))
-    with pytest.raises(kiln.Error, match="cannot take its gradient"):
-        torch.func.grad(total)(x)
+
+
+@pytest.mark.parametrize("kind", [torch.clone, torch.Tensor.numpy], ids=["tensor", "array"])
+def test_an_operation_follows_its_layout(kind, device):
+    layout = kind(torch.eye(2))
+    product, softmax = MatMul(layout, 16, "sdd"), Softmax(layout, 16)
+    a, b = torch.randn(2, 1, 1, 32, 32, device=device)
+
+    def both(a, b):
+        return softmax(product(a, b))
+
+    def check(function, live, block=16):
+        live = torch.as_tensor(live)[None]
+        scores = dense_of(stored(a.double() @ b.double(), live, block), live, -torch.inf)
+        truth = stored(plain_softmax(scores), live, block)
+        torch.testing.assert_close(function(a, b).double(), truth, **TOLERANCES[a.dtype])
+
+    compiled = torch.compile(both, backend="aot_eager", fullgraph=True)
+    for row in ([1, 0], [0, 1]):
+        layout[0, 0], layout[0, 1] = row
+        check(compiled, layout)
+        check(both, layout)
+    layout[1, 0] = 1
+    with refused("changed from [2, 1, 32, 32] to [3, 1, 32, 32], and a traced shape cannot follow"):
+        compiled(a, b)
+    assert softmax.num_blocks == 3
+    check(both, layout)
+    check(compiled, layout)
+    for operation in (product, softmax):
+        operation.layout, operation.block = kind(torch.ones(1, 1)), 32
+    check(both, [[1]], 32)
+
+
+def test_bench_leaves_the_time_of_a_call(device):
+    layout, x = torch.ones(1, 1), torch.ones(1, 1, 16, 16, device=device)
+    for bench in (False, True):
+        product, softmax = MatMul(layout, 16, "sdd", bench=bench), Softmax(layout, 16, bench)
+        assert softmax(product(x, x)).equal(x / 16)
+        assert [isinstance(t, float) for t in (product.time_c, softmax.time_y)] == [bench, bench]

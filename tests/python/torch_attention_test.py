@@ -1,11 +1,13 @@
 """kiln.torch's two attention functions. The kernel's own tests cover its shapes and schedules."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import keys_loaded, refused
-from plain_attention import assert_accurate, inputs
+from plain_attention import assert_accurate, inputs, with_gradients
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 from kiln.torch import attention, scaled_dot_product_attention
@@ -83,7 +85,7 @@ def test_all_lengths_share_two_keys(device):
         ({"v": torch.ones(2, 4, 150, 64)}, "argument 'v' must have the dtype of 'q'"),
         ({"causal": "left"}, "argument 'causal' must be a bool"),
         ({"scale": "x"}, "argument 'scale' must be a real scalar, but got the str 'x'"),
-        ({"dropout": -0.1}, "argument 'dropout' must be at least 0 and less than 1, but got -0.1"),
+        ({"dropout": -0.1}, "argument 'dropout' must be from 0 to 1, but got -0.1"),
         ({"block_layout": torch.ones(3, 10)}, "argument 'block_layout' must be a BlockLayout"),
         ({"window": 3}, "argument 'window' must be a pair"),
         ({"bias": torch.ones(37, 149)}, "argument 'bias' must have size 150 or 1 on axis 3"),
@@ -139,10 +141,24 @@ def test_sdpa_takes_torchs_causal_biases(make, corner, device):
         attention(q, k, v, bias=bias)
 
 
-def test_a_nested_tensor_is_refused():
-    q = torch.nested.nested_tensor([torch.ones(n, 2, 16) for n in (3, 5)], layout=torch.jagged)
-    with refused("argument 'query' is a nested tensor"):
-        scaled_dot_product_attention(q, q, q)
+@pytest.mark.parametrize(
+    "options", [{"dropout_p": 1}, {"dropout_p": 1 - 1e-12}, {"dropout_p": False}, {"scale": 1e-60}]
+)
+def test_sdpa_takes_the_extreme_values_that_torch_takes(options, device):
+    q, k, v = inputs(device, torch.float32)
+    actual, truth = (
+        with_gradients(functools.partial(function, **options), *tensors)
+        for function, tensors in [
+            (scaled_dot_product_attention, (q, k, v)),
+            (F.scaled_dot_product_attention, (x.cpu().double() for x in (q, k, v))),
+        ]
+    )
+    torch.testing.assert_close(actual, [x.to(q) for x in truth])
+
+
+def test_sdpa_shares_keys_and_values_among_different_numbers_of_heads(device):
+    q, k, v = (torch.randn(1, heads, 20, 64, device=device) for heads in (12, 2, 3))
+    assert_accurate(scaled_dot_product_attention(q, k, v, enable_gqa=True), q, k, v)
 
 
 def test_sdpa_follows_autocast_and_refuses_what_it_lacks(device):
@@ -152,7 +168,7 @@ def test_sdpa_follows_autocast_and_refuses_what_it_lacks(device):
     assert_accurate(o, q.bfloat16(), k.bfloat16(), v.bfloat16())
     with refused("pass enable_gqa=True"):
         scaled_dot_product_attention(q, k, v)
-    with refused("argument 'dropout_p' must be at least 0 and less than 1, but got 1.5"):
+    with refused("argument 'dropout_p' must be from 0 to 1, but got 1.5"):
         scaled_dot_product_attention(q, q, q, dropout_p=1.5)
 
 

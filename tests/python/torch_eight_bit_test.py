@@ -59,8 +59,8 @@ def test_a_code_is_that_of_the_nearest_level(function, device):
     expected[(values < 0) & (table[expected] == 0)] -= 1
     codes = torch.empty(values.shape, dtype=torch.uint8, device=device)
     kiln.parse(
-        "import blockwise kernel k(x: f32[*n], y: out u8[*n]) {"
-        f" each i in n {{ y[i] = {function}(x[i]) }} }}"
+        "import _blockwise_codes kernel k(x: f32[*n], y: out u8[*n]) {"
+        f" each i in n {{ y[i] = {function}(x[i], 0) }} }}"
     )(values.float().to(device), codes)
     assert_same(codes.cpu().long(), expected)
 
@@ -136,23 +136,124 @@ def test_a_checkpoint_of_version_1_is_read_and_a_wrong_one_is_not():
         load(absmax1=torch.ones(2))
 
 
-def test_a_saved_moment_is_read_in_the_order_of_its_memory():
-    optimizer = train(Lion8bit(weights(), **SMALL), [0])
+def test_a_distributed_checkpoint_loads_unless_it_is_flattened():
+    from torch.distributed.checkpoint import state_dict
+
+    def copied(is_flat):
+        options = state_dict.StateDictOptions(flatten_optimizer_state_dict=is_flat)
+        saved = state_dict.get_optimizer_state_dict(model, source, options=options)
+        target = AdamW8bit(model.parameters())
+        state_dict.set_optimizer_state_dict(model, target, saved, options=options)
+        return target
+
+    model = torch.nn.ParameterList(weights())
+    source = train(AdamW8bit(model.parameters(), **SMALL), range(2))
+    source.zero_grad()
+    assert_same(contents(copied(is_flat=False)), contents(source))
+    with refused("save and load it without flatten_optimizer_state_dict"):
+        copied(is_flat=True)
+
+
+def channels_last(tensor):
+    return tensor.detach().view(3, 11, 5, 13).contiguous(memory_format=torch.channels_last)
+
+
+def check_channels_last(kind, bnb, their_device, size, **answer):
+    p = torch.nn.Parameter(channels_last(weights(their_device)[0]))
+    theirs = train(getattr(bnb.optim, kind.__name__)([p], min_8bit_size=size), range(3))
+    ours = kind([torch.nn.Parameter(channels_last(p.cpu()))])
+    assert not theirs.state[p]["state1"].is_contiguous()
+    ours.load_state_dict(theirs.state_dict(), **answer)
+    actual, expected = (parameters_of(train(run, [3]))[0].cpu() for run in (ours, theirs))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=2e-5)
+
+
+@both
+def test_codes_tell_in_which_order_bitsandbytes_saved_a_channels_last_moment(kind, bnb, device):
+    check_channels_last(kind, bnb, device, 256)
+
+
+@both
+def test_a_moment_whose_order_is_in_doubt_is_loaded_only_with_an_answer(kind, bnb, device):
+    with refused("say where that run was, with load_state_dict(checkpoint, saved_on='cpu')"):
+        check_channels_last(kind, bnb, device, 4096)
+    check_channels_last(kind, bnb, device, 4096, saved_on=device)
+
+
+@pytest.mark.parametrize(("size", "answer"), [(256, {}), (4096, {"saved_on": "cuda"})])
+def test_a_moment_from_a_gpu_is_read_in_the_order_of_its_memory(size, answer):
+    optimizer = train(Lion8bit(weights(), min_8bit_size=size), [0])
     expected, checkpoint = contents(optimizer), optimizer.state_dict()
     tensors = checkpoint["state"][0][NESTED]
     tensors["state1"] = tensors["state1"].as_strided((33, 65), (1, 33))
-    optimizer.load_state_dict(checkpoint)
+    optimizer.load_state_dict(checkpoint, **answer)
     assert_same(contents(optimizer), expected)
 
 
-def test_a_channels_last_run_of_bitsandbytes_on_a_cpu_resumes_once_it_is_contiguous(bnb):
-    p = weights()[0].detach().view(3, 11, 5, 13).contiguous(memory_format=torch.channels_last)
-    theirs = train(bnb.optim.Lion8bit([torch.nn.Parameter(p)], **SMALL), range(3))
-    ours, checkpoint = Lion8bit(copy.deepcopy(parameters_of(theirs))), theirs.state_dict()
-    tensors = checkpoint["state"][0][NESTED]
-    tensors["state1"] = tensors["state1"].contiguous()
-    ours.load_state_dict(checkpoint)
-    torch.testing.assert_close(*(parameters_of(train(run, [3])) for run in (ours, theirs)))
+@both
+def test_zeroing_one_optimizers_state_resets_it_and_touches_no_other(kind, device):
+    expected = contents(train(kind(weights(device), **SMALL), range(3)))
+    first = train(kind(weights(device), **SMALL), [0])
+    for optimizer in (first, resumed(first, kind)):
+        for p, start in zip(parameters_of(optimizer), weights(device), strict=True):
+            p.detach().copy_(start)
+            for tensor in optimizer.state[p].values():
+                tensor.zero_()
+        assert_same(contents(train(kind(weights(device), **SMALL), range(3))), expected)
+        assert_same(contents(train(resumed(train(optimizer, [0, 1]), kind), [2])), expected)
+
+
+@pytest.mark.parametrize("is_signed", [True, False])
+def test_a_dithered_code_is_a_neighbour_and_right_on_average(is_signed, device):
+    table = levels()[not is_signed].double()
+    values = torch.cat([torch.lerp(table[:-1], table[1:], share) for share in (0, 0.1, 0.5, 0.9)])
+    # A negative value never becomes 0.
+    values = values[(values >= 0) | (values <= table[126])]
+    dither = (torch.arange(1000) + 0.5) / 1000 - 0.5
+    x, dither = (t.to(device) for t in torch.meshgrid(values.float(), dither, indexing="ij"))
+    codes = torch.empty(x.shape, dtype=torch.uint8, device=device)
+    kiln.parse(
+        "import _blockwise_codes kernel k(x: f32[*n], d: f32[*n], y: out u8[*n]) {"
+        f" each i in n {{ y[i] = {'' if is_signed else 'un'}signed_code(x[i], d[i]) }} }}"
+    )(x, dither, codes)
+    codes = codes.cpu().long()
+    assert (codes.amax(1) - codes.amin(1) <= 1).all()
+    gaps = table.diff()[codes.amin(1).clamp(max=254)]
+    assert ((table[codes].mean(1) - values).abs() <= 1e-3 * gaps).all()
+
+
+@pytest.mark.parametrize(
+    ("kind", "number", "betas"),
+    [(AdamW8bit, 2, (0.9, 0.999)), (AdamW8bit, 1, (0.999, 0.9)), (Lion8bit, 1, (0.9, 0.999))],
+)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_moment_decays_beside_one_that_holds_its_blocks_scale(kind, number, betas, sign, device):
+    p = torch.zeros(16, 256, device=device)
+    optimizer, exact = kind([p], betas=betas), torch.zeros(256, dtype=torch.float64)
+    p.grad = torch.full_like(p, sign)
+    for step in range(3000):
+        if step == 500:
+            p.grad[:, 1:] *= 0.01
+        optimizer.step()
+        exact.lerp_(p.grad[0].cpu().double() ** number, 0.001)
+    state = optimizer.state[p]
+    moment = (
+        state[f"qmap{number}"][state[f"state{number}"].long()] * state[f"absmax{number}"][:, None]
+    )
+    assert moment[:, 0].mean().item() == pytest.approx(exact[0].item(), rel=0.02)
+    assert moment[:, 1:].mean().item() == pytest.approx(exact[1].item(), rel=0.05)
+
+
+def test_the_overrides_of_bitsandbytes_are_followed_or_refused(bnb, monkeypatch):
+    manager = bnb.optim.GlobalOptimManager.get_instance()
+    for name, empty in (("pid2config", {}), ("module_weight_config_triple", [])):
+        monkeypatch.setattr(manager, name, empty)
+    embedding, other = bnb.nn.Embedding(64, 64), weights()[0]
+    optimizer = train(AdamW8bit([embedding.weight, other], **SMALL), [0])
+    assert [x["state1"].dtype for x in contents(optimizer)] == [torch.float32, torch.uint8]
+    manager.override_config(other, "lr", 1.0)
+    with refused("GlobalOptimManager overrides 'lr' for a parameter"):
+        train(AdamW8bit([other]), [0])
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -181,23 +282,6 @@ def test_one_nan_spoils_no_neighbour(kind, device):
 
 
 @both
-@pytest.mark.parametrize("unscales_first", [False, True])
-def test_a_grad_scaler_unscales_once_and_skips_everything(kind, unscales_first, device):
-    optimizer, scaler = kind(weights(device), **SMALL), torch.amp.GradScaler(device)
-    scaler.scale(torch.ones((), device=device))
-    for step in (0, None, 1):
-        give_gradients(optimizer, step or 0)
-        for p in parameters_of(optimizer):
-            p.grad *= math.inf if step is None and p.ndim == 0 else scaler.get_scale()
-        if unscales_first:
-            scaler.unscale_(optimizer)
-        scaler.step(optimizer)
-        scaler.update()
-        assert optimizer.step_was_skipped == (step is None)
-    assert_same(contents(optimizer), contents(train(kind(weights(device), **SMALL), [0, 1])))
-
-
-@both
 def test_blocks_follow_the_elements_and_not_their_layout(kind, device):
     plain = weights(device)[0]
     transposed = torch.nn.Parameter(copy.deepcopy(plain).T.contiguous().T)
@@ -207,6 +291,11 @@ def test_blocks_follow_the_elements_and_not_their_layout(kind, device):
 def test_a_groups_least_size_is_checked():
     with refused("Lion8bit: argument 'min_8bit_size' must be a real scalar"):
         Lion8bit([{"params": weights(), "min_8bit_size": "all"}])
+    for size, dtype in ((math.inf, torch.float32), (1e3, torch.uint8)):
+        assert (
+            contents(train(Lion8bit(weights(), min_8bit_size=size), [0]))[0]["state1"].dtype
+            == dtype
+        )
 
 
 @pytest.mark.parametrize("options", [{"is_paged": True}, {"amsgrad": True}, {"optim_bits": 8}])

@@ -149,16 +149,29 @@ def test_a_wrong_option_is_refused_at_once(optimizer_type, options, message):
         optimizer_type(weights(), **options)
 
 
+def test_a_group_that_asks_for_coupled_decay_is_refused_and_a_checkpoint_of_adam_is_not():
+    with refused("AdamW: a group cannot turn 'decoupled_weight_decay' off"):
+        AdamW([{"params": weights(), "decoupled_weight_decay": False}])
+    adam = train(torch.optim.Adam(weights(), weight_decay=0.1), [0])
+    runs = (train(resumed(adam, kind), [1]) for kind in (AdamW, torch.optim.AdamW))
+    torch.testing.assert_close(*map(contents, runs))
+
+
+def test_loaded_state_is_never_that_of_the_optimizer_that_saved_it():
+    source = train(AdamW(weights(), amsgrad=True), [0])
+    before, checkpoint, other = contents(source), source.state_dict(), AdamW(weights())
+    checkpoint["param_groups"][0]["amsgrad"] = False
+    other.load_state_dict(checkpoint)
+    other.param_groups[0]["amsgrad"] = True
+    train(other, [1])
+    assert_same(contents(source), before)
+
+
 def test_a_sparse_gradient_is_refused_as_such():
     p = torch.ones(4, requires_grad=True)
     p.grad = torch.ones(4).to_sparse()
     with refused("argument 'g[0]' is sparse, but must be dense"):
         AdamW([p]).step()
-
-
-def test_doubles_are_refused_and_not_rounded():
-    with refused("a parameter is torch.float64"):
-        train(AdamW(weights(dtype=torch.float64)), [0])
 
 
 @both
@@ -236,14 +249,15 @@ def test_stochastic_rounding_picks_a_neighbour_without_bias(dtype, start, spacin
         (Lion, torch.bfloat16, 0xD6D35094),
         (Lion, torch.float16, 0x646639AD),
         (AdamW, torch.bfloat16, 0x2C8C308A),
-        (AdamW, torch.float16, 0xF4D716D6),
+        (AdamW, torch.float16, 0xF8646544),
     ],
 )
 def test_stochastic_rounding_has_fixed_bits(optimizer_type, dtype, checksum, device):
     """On every device and in every release, or a checkpoint would not resume exactly."""
     p = ((torch.arange(5001) % 255 - 127) / 128).to(device, dtype)
     p.grad = p.flip(0)
-    optimizer = optimizer_type([p], lr=1e-3, stochastic_rounding=True, seed=2**40 + 1)
+    options = {"state_dtype": dtype} if optimizer_type is Lion else {}
+    optimizer = optimizer_type([p], lr=1e-3, stochastic_rounding=True, seed=2**40 + 1, **options)
     for _ in range(5):
         optimizer.step()
     bits = torch.cat([p, optimizer.state[p]["exp_avg"]]).view(torch.int16)
@@ -261,45 +275,6 @@ def test_stochastic_rounding_does_not_depend_on_the_layout(optimizer_type, devic
 
 
 @both
-@pytest.mark.parametrize("unscales_first", [False, True])
-def test_a_grad_scaler_unscales_once_and_skips_everything(optimizer_type, unscales_first, device):
-    optimizer = optimizer_type([{"params": [p]} for p in weights(device)], weight_decay=0.1)
-    scaler = torch.amp.GradScaler(device, init_scale=65536)
-
-    def scaled_step(step, overflows):
-        give_gradients(optimizer, step)
-        for p in parameters_of(optimizer):
-            p.grad = scaler.scale(p.grad)
-        if overflows:
-            p.grad.fill_(torch.inf)
-        if unscales_first:
-            scaler.unscale_(optimizer)
-        scaler.step(optimizer)
-        scaler.update()
-        assert optimizer.step_was_skipped == overflows
-
-    for step, overflows in ((0, False), (7, True), (1, False)):
-        scaled_step(step, overflows)
-    plain = train(optimizer_type(weights(device), weight_decay=0.1), range(2))
-    assert_same(contents(optimizer), contents(plain))
-    assert scaler.get_scale() == 32768
-
-
-@both
-def test_a_scaled_step_never_waits_for_the_gpu(optimizer_type, gpu):
-    optimizer = optimizer_type(weights(gpu), lr=torch.tensor(0.125, device=gpu))
-    scaler = torch.amp.GradScaler(gpu, init_scale=1)
-    scaler.scale(torch.ones((), device=gpu))
-    give_gradients(optimizer, 0)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        scaler.step(optimizer)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert_same(contents(optimizer), contents(train(optimizer_type(weights(gpu), lr=0.125), [0])))
-
-
-@both
 def test_a_captured_step_replays_with_the_current_lr_and_count(optimizer_type, gpu):
     lr = torch.tensor(0.5, device=gpu)
     captured, eager = (
@@ -314,6 +289,18 @@ def test_a_captured_step_replays_with_the_current_lr_and_count(optimizer_type, g
         graph.replay()
         eager.step()
     assert_same(contents(captured), contents(eager))
+
+
+def test_a_momentum_on_the_device_is_refused_without_its_buffer(device):
+    def step():
+        kiln.kernel("sgd")(p, torch.ones_like(p), lr=1, momentum=torch.tensor(0.9, device=device))
+        p.cpu()
+        kiln.check()
+
+    p = torch.ones(4, device=device)
+    with refused("momentum needs argument 'm'"):
+        step()
+    assert_same(p, torch.ones_like(p))
 
 
 def test_500_tensors_take_few_launches(device):

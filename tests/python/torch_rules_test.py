@@ -53,6 +53,8 @@ def test_accumulated_schedule_free_trains_bf16_and_keeps_its_dtypes(checks, stat
         optimizer.step()
         assert optimizer.step_was_skipped == is_bad
         assert {name: x.dtype for name, x in optimizer.state[params[0]].items()} == {
+            "multi_steps_is_empty": torch.bool,
+            "adamw_missed_steps": torch.int32,
             "multi_steps_acc_grads": torch.float32,
             "schedule_free_z": state_dtype,
             "adamw_nu": torch.bfloat16,
@@ -89,7 +91,7 @@ def test_thousands_of_tensors_in_two_dtypes_count_each_step_once(device):
         params = [
             piece for both in zip(*(x.chunk(pieces) for x in whole), strict=True) for piece in both
         ]
-        optimizer = Optimizer(params, everything())
+        optimizer = Optimizer(params, everything(), state_dtype=torch.float32)
         for step in range(6):
             for p in params:
                 p.grad = torch.full_like(p, 2**step)
@@ -239,8 +241,9 @@ def test_a_first_group_that_stands_still_does_not_stop_the_average():
 @pytest.mark.parametrize(
     ("rate", "changes", "message"),
     [
-        (optim.linear_schedule(1, 0, 5), {"lr": 0.1}, "a group cannot set 'lr'"),
-        (1, {"momentum": 0.5}, "a group cannot set 'momentum'"),
+        (1, {"weight_decay": 0.1}, "'weight_decay' must be 0, since the rule has no such setting"),
+        (1, {"nesterov": True}, "a group cannot set 'nesterov'"),
+        (1, {"betas": (0.9, 0.9)}, "may set only 'lr', 'weight_decay', 'momentum'"),
         (1, {"lr": math.nan}, "argument 'lr' must be finite, but got nan"),
         (
             lambda count: None,
@@ -283,9 +286,36 @@ def test_a_custom_rule_may_use_the_names_of_a_groups_keys():
     assert p.item() == 3
 
 
+def test_a_custom_rule_may_spell_the_name_of_a_function_that_composes_it():
+    text = "fn add(g: f32, to: f64) -> f32 { return f32(to) }"
+    p = torch.zeros((), requires_grad=True)
+    train(Optimizer([p], optim.custom(text, to=3)), [0])
+    assert p.item() == 3
+
+
+@pytest.mark.parametrize(
+    ("wrap", "depth"),
+    [
+        (optim.chain, 31),
+        (lambda rule: optim.chain(optim.clip_by_global_norm(9), rule), 15),
+        (lambda rule: optim.apply_if_finite(rule, 1), 13),
+        (lambda rule: optim.MultiSteps(rule, 1), 11),
+    ],
+    ids=["chain", "clip", "apply_if_finite", "MultiSteps"],
+)
+def test_a_rule_nests_in_itself_as_deeply_as_the_limits_allow(wrap, depth):
+    rule = optim.sgd(0.5)
+    for _ in range(depth):
+        rule = wrap(rule)
+    p = torch.ones(2, requires_grad=True)
+    p.grad = torch.tensor([3.0, -4.0])
+    Optimizer([p], rule).step()
+    assert p.tolist() == [-0.5, 3]
+
+
 @pytest.mark.parametrize("unscales_first", [False, True])
 def test_a_grad_scaler_unscales_before_the_norm_and_skips_everything(unscales_first, device):
-    optimizer = Optimizer(weights(device), everything())
+    optimizer = Optimizer(weights(device), everything(), fused=True)
     scaler = torch.amp.GradScaler(device, backoff_factor=1 - 1e-9)
     scaler.scale(torch.ones((), device=device))
     for step in (0, 1, 2, None, 3):
@@ -304,6 +334,38 @@ def test_a_grad_scaler_unscales_before_the_norm_and_skips_everything(unscales_fi
             assert_same(snapshot(optimizer), before)
     expected = train(Optimizer(weights(device), everything()), range(4))
     assert_same(snapshot(optimizer), snapshot(expected))
+
+
+@pytest.mark.parametrize("rule", [optim.adam(0.1), optim.lion(0.1, weight_decay=0)])
+def test_a_grad_scaler_skips_an_inf_behind_a_proxy(rule, device):
+    class Proxy:
+        def __getattr__(self, name):
+            return getattr(optimizer, name)
+
+    p = torch.zeros(3, device=device, requires_grad=True)
+    optimizer, proxy, scaler = Optimizer([p], rule), Proxy(), torch.amp.GradScaler(device)
+    for step in range(5):
+        optimizer.zero_grad()
+        scaler.scale(p.sum() * (math.inf if step == 1 else 1)).backward()
+        scaler.step(proxy)
+        scaler.update()
+        assert optimizer.step_was_skipped == (step == 1)
+    assert p.tolist() == pytest.approx([-0.4] * 3)
+    assert p.grad.tolist() == [1] * 3
+
+
+def test_no_optimizer_holds_the_memory_of_anothers_state():
+    def memory(optimizer):
+        owners = [*optimizer.state.values(), *optimizer.param_groups]
+        tensors = [x for owner in owners for x in owner.values() if torch.is_tensor(x)]
+        return [x.data_ptr() for x in tensors + parameters_of(optimizer)]
+
+    rule = everything()
+    first, second, loaded = (train(Optimizer(weights(), rule), range(3)) for _ in range(3))
+    loaded.load_state_dict(first.state_dict())
+    copied = copy.deepcopy(first)
+    addresses = [x for one in (first, second, loaded, copied) for x in memory(one)]
+    assert len(set(addresses)) == len(addresses)
 
 
 def test_a_refused_step_changes_only_the_counts_of_errors(device):
@@ -349,15 +411,15 @@ def test_stochastic_rounding_keeps_a_decay_that_bf16_would_lose(device):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: optim.adamw(-1), "adamw: argument 'learning_rate' must be finite, and 0 or more"),
+        (lambda: optim.adamw(math.inf), "adamw: argument 'learning_rate' must be finite"),
         (lambda: optim.adam("1e-3"), "adam: argument 'learning_rate' must be a scalar, but got"),
         (lambda: optim.adam(1, b1=abs), "adam: argument 'b1' must be a number"),
         (lambda: optim.adam(optim.sgd(1)), "'learning_rate' must be a number or a schedule"),
         (lambda: optim.sgd(1, nesterov=2), "sgd: argument 'nesterov' must be a bool"),
         (lambda: optim.sgd(1, nesterov=None), "'nesterov' must be a scalar, but got the None"),
-        (lambda: optim.schedule_free(optim.sgd(1), 1, weight_lr_power=-1), "and 0 or more"),
-        (lambda: optim.lion(1, mu_dtype=torch.int8), "'mu_dtype' must be float32, bfloat16 or"),
-        (lambda: optim.clip_by_global_norm(0), "argument 'max_norm' must be finite and positive"),
+        (lambda: optim.adam(1, b1=1), "adam: argument 'b1' must lie in (-1, 1), but got 1"),
+        (lambda: optim.lion(1, mu_dtype=torch.int8), "'mu_dtype' must be float64, float32,"),
+        (lambda: optim.clip_by_global_norm(-1), "argument 'max_norm' must be 0 or more"),
         (lambda: optim.MultiSteps(optim.sgd(1), 0), "'every_k_schedule' must be a whole number"),
         (lambda: optim.MultiSteps(optim.sgd(1), 2, True, abs), "'should_skip_update_fn' must be"),
         (lambda: optim.schedule_free(optim.sgd(1), 1, b1=0), "'b1' must lie in (0, 1], but got 0"),
@@ -365,16 +427,17 @@ def test_stochastic_rounding_keeps_a_decay_that_bf16_would_lose(device):
         (lambda: optim.chain(averaged(), averaged()), "chain: it would hold schedule_free twice"),
         (lambda: optim.chain(), "chain: it needs a rule"),
         (lambda: optim.chain(optim.linear_schedule(1, 0, 5)), "but got a schedule"),
-        (lambda: optim.warmup_constant_schedule(0, 1, 0), "'warmup_steps' must be a whole number"),
+        (lambda: optim.warmup_constant_schedule(0, 1, 0), "it would stay at 0 for ever"),
         (lambda: optim.warmup_cosine_decay_schedule(0, 1, 5, 5), "so it must be larger"),
         (lambda: optim.custom(RMSPROP, learning_rate=1), "rmsprop: argument 'decay' is missing"),
         (lambda: optim.custom(RMSPROP, decai=1), "parameter 'decai'; did you mean 'decay'?"),
         (lambda: Optimizer(weights(), optim.clip_by_global_norm(1)), "would add the gradients"),
+        (lambda: Optimizer(weights(), averaged(), state_dtype=torch.float16), "'adamw_nu' would"),
         (lambda: Optimizer(weights(), 1e-3), "argument 'rule' must be a rule from kiln.optim"),
         (lambda: Optimizer(weights(), optim.lion(1, mask=[True])), "a list of 3 bools"),
         (lambda: Optimizer(weights(), optim.lion(1, mask=["no"] * 3)), "'mask' must hold bools"),
         (lambda: Optimizer(weights(), optim.lion(1, mask=optim.sgd(1))), "a list of 3 bools"),
-        (lambda: Optimizer([{"params": weights(), "lr": 1}], averaged()), "cannot set 'lr'"),
+        (lambda: Optimizer([{"params": weights(), "lr": -1}], averaged()), "must be 0 or more"),
         (lambda: Optimizer([{"params": weights(), "b2": 1}], averaged()), "cannot set 'b2'"),
     ],
 )

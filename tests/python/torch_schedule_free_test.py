@@ -1,11 +1,9 @@
 """AdamWScheduleFree beside the schedulefree package."""
 
-import math
-
 import pytest
 import torch
 from helpers import refused
-from training import assert_same, contents, give_gradients, parameters_of, resumed, train, weights
+from training import assert_same, contents, parameters_of, resumed, train, weights
 
 from kiln.torch import AdamWScheduleFree
 
@@ -74,23 +72,12 @@ def test_a_run_resumes_to_the_bit(device):
     assert contents(second)[0]["z"].dtype == torch.float32
 
 
-@pytest.mark.parametrize("unscales_first", [False, True])
-def test_a_grad_scaler_unscales_once_and_skips_everything(unscales_first, device):
-    optimizer, scaler = (
-        trained(AdamWScheduleFree(weights(device)), []),
-        torch.amp.GradScaler(device),
-    )
-    scaler.scale(torch.ones((), device=device))
-    for step in (0, None, 1):
-        give_gradients(optimizer, step or 0)
-        for p in parameters_of(optimizer):
-            p.grad *= math.inf if step is None and p.ndim == 0 else scaler.get_scale()
-        if unscales_first:
-            scaler.unscale_(optimizer)
-        scaler.step(optimizer)
-        scaler.update()
-        assert optimizer.step_was_skipped == (step is None)
-    assert_same(contents(optimizer), contents(trained(AdamWScheduleFree(weights(device)), [0, 1])))
+@pytest.mark.parametrize(
+    "options", [{"warmup_steps": 2.5}, {"warmup_steps": -1}, {"weight_decay": -1}]
+)
+def test_it_takes_the_unusual_values_that_the_package_takes(options, peer):
+    runs = (trained(kind(weights(), **options), range(5)) for kind in (AdamWScheduleFree, peer))
+    torch.testing.assert_close(*map(contents, runs))
 
 
 def test_a_wrong_use_is_refused_by_name():

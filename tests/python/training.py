@@ -51,3 +51,10 @@ def resumed(source, optimizer_type, **options):
     optimizer = optimizer_type(copy.deepcopy(parameters_of(source)), **options)
     optimizer.load_state_dict(torch.load(file, weights_only=True))
     return optimizer
+
+
+def started(optimizer):
+    """Ready to step, which a schedule-free optimizer is only in training mode."""
+    if hasattr(optimizer, "train"):
+        optimizer.train()
+    return optimizer

@@ -1,7 +1,5 @@
 """Hugging Face models, the real GPT-2 among them."""
 
-import copy
-
 import pytest
 import torch
 from helpers import refused, run_python
@@ -49,8 +47,7 @@ def test_a_fine_tune_of_gpt2_ends_with_the_bits_of_lion_pytorch(gpt2):
     tokenizer, original = gpt2
 
     def fine_tune(optimizer_type):
-        model = copy.deepcopy(original)
-        model.set_attn_implementation("eager")
+        model = transformers.AutoModelForCausalLM.from_pretrained(GPT2, attn_implementation="eager")
         optimizer = optimizer_type(model.parameters(), lr=1e-5, weight_decay=0.1)
         for prompt in PROMPTS:
             tokens = tokenizer(prompt + ".", return_tensors="pt").input_ids

@@ -1,4 +1,4 @@
 kiln_test(random_test kiln_test_backend)
 target_sources(random_test PRIVATE
   coverage.cpp expressions.cpp generator.cpp operation_table.cpp parameters.cpp trial.cpp values.cpp)
-set_tests_properties(random_test PROPERTIES COST 45)
+add_subdirectory(tiled)

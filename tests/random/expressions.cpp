@@ -103,7 +103,9 @@ std::string Expressions::lookup(DType dtype, Reach reach) {
     const DType index = dice_.dtype(ir::integers);
     indices.push_back(cast_text(index, below(static_cast<int>(size), reach)));
   }
-  return fmt::format("{}[{}]", table, fmt::join(indices, ", "));
+  std::string element = fmt::format("{}[{}]", table, fmt::join(indices, ", "));
+  if (shape.empty() || shape[0] % 4 != 1) return element;
+  return fmt::format("select(is_expanded({}, 0), {}, {})", table, cast_text(dtype, "1"), element);
 }
 
 std::string Expressions::leaf(DType dtype, Reach reach) {

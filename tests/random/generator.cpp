@@ -216,8 +216,16 @@ class Generator {
                     ir::highest(index.dtype) - 4});
     values_.may_reduce_blocks = false;
     const std::string first = values_.below(2, reach);
-    out_.open("for {0} in {1} + {2}({3})..{1} + {2}({4})", index.text, base, name_of(index.dtype),
-              first, values_.below(5, reach));
+    const std::string from = fmt::format("{} + {}({})", base, name_of(index.dtype), first);
+    const std::string end =
+        fmt::format("{} + {}({})", base, name_of(index.dtype), values_.below(5, reach));
+    if (dice_.one_in(4)) {
+      out_.line("var next_{0}, end_{0} = {1}, {2}", index.text, from, end);
+      out_.open("while next_{0} < end_{0}", index.text);
+      out_.line("let {0} = next_{0} next_{0} += 1", index.text);
+    } else {
+      out_.open("for {} in {}..{}", index.text, from, end);
+    }
     nested(reach, {index});
     if (!swap.empty()) out_.line("{}", swap);
     out_.close();

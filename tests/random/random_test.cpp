@@ -1,22 +1,18 @@
-// KILN_RANDOM_SEEDS chooses which kernels run: "all", one seed, or a range such as "100-199".
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
-#include <atomic>
-#include <cstdio>
-#include <cstdlib>
-#include <functional>
 #include <mutex>
 #include <numeric>
-#include <thread>
 
 #include "codegen/compile.hpp"
 #include "ir/print.hpp"
 #include "src/runtime/loaded_kernel.hpp"
 #include "tests/random/coverage.hpp"
 #include "tests/random/generator.hpp"
+#include "tests/random/seeds.hpp"
 #include "tests/support/catch.hpp"
+#include "tests/support/compilers.hpp"
 
 namespace kiln::test::random_test {
 namespace {
@@ -24,48 +20,9 @@ namespace {
 using codegen::Target;
 using runtime::Access;
 
-struct Seeds {
-  int first, last;
-};
-
 constexpr Seeds all_seeds{0, 511};
-constexpr Seeds default_seeds{0, 63};
 
-Seeds chosen_seeds() {
-  const char* text = std::getenv("KILN_RANDOM_SEEDS");
-  if (text == nullptr) return default_seeds;
-  if (std::string_view(text) == "all") return all_seeds;
-  Seeds seeds{};
-  const int numbers = std::sscanf(text, "%d-%d", &seeds.first, &seeds.last);
-  if (numbers == 1) seeds.last = seeds.first;
-  if (numbers < 1 || seeds.first < 0 || seeds.last < seeds.first) {
-    FAIL("KILN_RANDOM_SEEDS must be all, a seed or a range such as 0-99, but is " << text);
-  }
-  return seeds;
-}
-
-/// Runs `check` on several threads, and goes on after it throws. Returns how often it did.
-int count_failures(Seeds seeds, const std::function<Trial(int)>& make,
-                   const std::function<void(const Trial&, int)>& check) {
-  constexpr int most_texts = 3;
-  std::atomic<int> next = seeds.first;
-  std::atomic<int> failures = 0;
-  const auto work = [&] {
-    for (int seed = next++; seed <= seeds.last; seed = next++) {
-      const Trial trial = make(seed);
-      try {
-        check(trial, seed);
-      } catch (const std::exception& error) {
-        fmt::print(stderr, "{}: {:.600}\n{}", trial.name, error.what(),
-                   failures++ < most_texts ? trial.text : "");
-      }
-    }
-  };
-  std::vector<std::jthread> threads(std::clamp(std::thread::hardware_concurrency(), 1U, 16U));
-  for (std::jthread& thread : threads) thread = std::jthread(work);
-  threads.clear();
-  return failures;
-}
+Seeds chosen_seeds() { return Seeds::chosen({0, 63}, all_seeds); }
 
 const Seeds all_tables{0, static_cast<int>(ir::all_dtypes.members().size()) - 1};
 Trial table_number(int number) { return operation_table(ir::all_dtypes.members()[number]); }
@@ -85,7 +42,7 @@ class Comparison {
     for (Target target = Target::host_cpu(); --target.level >= 2;) {
       if (target.vector_bits() == Target::host_cpu().vector_bits()) continue;
       const Backend backend(Backend::Kind::cpu);
-      Access::of(backend.runtime().kernel("sgd")).engine().use_cpu_target(target);
+      Access::of(backend.runtime().kernel("sgd")).engine().devices.use_cpu_target(target);
       result.rivals_.push_back({target.name(), backend});
     }
     return result;
@@ -170,12 +127,8 @@ TEST_CASE("older CPU levels agree with the interpreter", "[levels][slow]") {
 
 TEST_CASE("random kernels compile for GPUs that are not here", "[nvrtc][slow]") {
   constexpr std::array targets{"sm_75", "sm_86", "sm_90a", "sm_120"};
+  if (const std::string why = why_no_nvrtc(); !why.empty()) SKIP_TEST(why);
   const Backend host(Backend::Kind::cpu);
-  try {
-    codegen::build("", Target::parse(targets.back()), {Options::from_environment().libnvrtc});
-  } catch (const CompileError& error) {
-    SKIP_TEST(error.what());
-  }
   const auto compile = [&](const Trial& trial, int seed) {
     trial.compile(host.runtime().parse(trial.text), targets[seed % targets.size()]);
   };

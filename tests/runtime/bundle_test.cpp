@@ -9,8 +9,10 @@
 #include <numeric>
 
 #include "cache/bundle.hpp"
+#include "src/runtime/deploy/bundles.hpp"
 #include "src/runtime/deploy/manifest_line.hpp"
 #include "src/runtime/deploy/precompile.hpp"
+#include "src/runtime/devices.hpp"
 #include "src/runtime/loaded_kernel.hpp"
 #include "tests/support/backend.hpp"
 #include "tests/support/catch.hpp"
@@ -51,8 +53,7 @@ struct Server {
 };
 
 Target target_of(const Backend& backend) {
-  if (backend.device() == Device::cpu()) return Target::host_cpu();
-  return runtime::cuda::Driver::open({}).device(0).target;
+  return runtime::open_device({}, backend.device())->describe().target;
 }
 
 std::vector<int> counting(std::size_t count) {
@@ -97,7 +98,7 @@ TEST_CASE("a CPU takes the highest level that it can run, and never a higher one
   if (Target::host_cpu().level < 3) SKIP_TEST("this CPU is below x86-64-v3");
   int x = 7, y = 0;
   const auto call_at = [&](Server& server, int level) {
-    runtime::Access::of(server.copy).engine().use_cpu_target({.level = level});
+    runtime::Access::of(server.copy).engine().devices.use_cpu_target({.level = level});
     server.copy({Tensor(&x, DType::i32, {}), Tensor(&y, DType::i32, {})});
   };
   Server newest(build("@a:copy T=i32", {{.level = 2}, {.level = 3}}, true));
@@ -145,6 +146,15 @@ TEST_CASE("a GPU takes its own cubin, or that of an earlier minor version", "[mo
                                           : "from the bundle in memory\n"));
     }
   }
+}
+
+TEST_CASE("a Tegra chip's cubin stands in on no other GPU") {
+  const auto serves = [](const std::string& built, std::string_view device) {
+    return runtime::deploy::target_for({{{"target", built}}}, Target::parse(device)).has_value();
+  };
+  CHECK(serves("sm_87", "sm_87"));
+  CHECK(serves("sm_86", "sm_89"));
+  CHECK_FALSE(serves("sm_87", "sm_89"));
 }
 
 TEST_CASE("a bundle's entry that does not load costs a warning, and is compiled") {

@@ -1,5 +1,10 @@
 #include <dlfcn.h>
 
+#include <future>
+
+#include "src/runtime/cuda/workspace.hpp"
+#include "tests/runtime/empty_scratch.hpp"
+#include "tests/runtime/gather.hpp"
 #include "tests/runtime/normalize.hpp"
 #include "tests/support/backend.hpp"
 #include "tests/support/catch.hpp"
@@ -166,6 +171,112 @@ TEST_CASE("a graph replays a reduction with scratch", "[gpu]") {
     x.upload(std::vector<float>(size, value));
     stream.replay();
     CHECK(all_equal(x, 1));
+  }
+}
+
+TEST_CASE("each replay of a graph checks afresh", "[gpu]") {
+  if (!Backend::has_gpu()) SKIP_TEST("there is no GPU");
+  const Backend gpu(Backend::Kind::gpu);
+  const Kernel gather = gpu.runtime().parse(gather_text);
+  const Memory table = gpu.upload(std::vector<float>{10, 20});
+  const Memory ids = gpu.zeros<int>(size);
+  const Memory y = gpu.zeros<float>(size);
+  Stream stream;
+  stream.capture([&] {
+    gather({table.tensor(DType::f32), ids.tensor(DType::i32), y.tensor(DType::f32)},
+           {.stream = stream.get()});
+  });
+  float expected = 0;
+  for (const int id : {5, 1, 7, 8, 0}) {
+    ids.upload(std::vector<int>(size, id));
+    stream.replay();
+    if (id < 2) {
+      expected = id == 0 ? 10 : 20;
+      gpu.runtime().check();
+    } else {
+      CHECK_THAT(message_of<ArgumentError>([&] { gpu.runtime().check(); }),
+                 contains("] is " + std::to_string(id)));
+    }
+    CHECK(all_equal(y, expected));
+  }
+}
+
+TEST_CASE("checks outlast the context that made the first", "[gpu]") {
+  if (!Backend::has_gpu()) SKIP_TEST("there is no GPU");
+  const Backend gpu(Backend::Kind::gpu);
+  const Kernel gather = gpu.runtime().parse(gather_text);
+  for (int round = 0; round < 2; ++round) {
+    const OwnContext context;
+    const Memory memory = gpu.upload(std::vector<int>{0, 9, 0});
+    gather({memory.tensor(DType::f32, {1}), memory.tensor(DType::i32, {1}, 1),
+            memory.tensor(DType::f32, {1}, 2)});
+    must(driver().cuCtxSynchronize());
+    CHECK_THAT(message_of<ArgumentError>([&] { gpu.runtime().check(); }), contains("is 9"));
+  }
+}
+
+TEST_CASE("a call takes workspace while another thread captures", "[gpu]") {
+  if (!Backend::has_gpu()) SKIP_TEST("there is no GPU");
+  const Backend gpu(Backend::Kind::gpu);
+  const Kernel normalize = gpu.runtime().parse(normalize_text);
+  const Kernel gather = gpu.runtime().parse(gather_text);
+  const Memory captured = gpu.upload(std::vector<float>(size, 2));
+  const Memory eager = gpu.upload(std::vector<float>(size, 2));
+  const Memory ids = gpu.zeros<int>(size);
+  const Memory y = gpu.zeros<float>(size);
+  Stream stream;
+  const Stream other;
+  stream.capture([&] {
+    normalize({captured.tensor(DType::f32), size}, {.stream = stream.get()});
+    std::async(std::launch::async, [&] {
+      normalize({eager.tensor(DType::f32), 3 * size}, {.stream = other.get()});
+      gather({eager.tensor(DType::f32), ids.tensor(DType::i32), y.tensor(DType::f32)},
+             {.stream = other.get()});
+    }).get();
+  });
+  other.wait();
+  stream.replay();
+  CHECK(all_equal(captured, 1));
+  CHECK(all_equal(y, 3));
+}
+
+TEST_CASE("workspace without a memory pool serves streams and graphs", "[gpu]") {
+  if (!Backend::has_gpu()) SKIP_TEST("there is no GPU");
+  using runtime::cuda::Workspace;
+  const Backend gpu(Backend::Kind::gpu);
+  const Kernel normalize = gpu.runtime().parse(normalize_text);
+  const auto call = [&](const Memory& x, const Stream& stream) {
+    const std::size_t bytes = normalize.workspace_size({x.tensor(DType::f32)});
+    Workspace workspace(driver(), stream.get());
+    void* address = workspace.allocate(bytes, 0, Workspace::Source::kept_blocks);
+    normalize({x.tensor(DType::f32), size}, {stream.get(), address, bytes});
+    return address;
+  };
+  const Memory x = gpu.upload(std::vector<float>(size, 2));
+  const Memory y = gpu.upload(std::vector<float>(size, 4));
+  Stream first;
+  const Stream second;
+  CHECK(call(x, first) == call(y, second));
+  void* in_graph = nullptr;
+  first.capture([&] { in_graph = call(x, first); });
+  CHECK(call(y, second) != in_graph);
+  first.wait();
+  x.upload(std::vector<float>(size, 8));
+  first.replay();
+  second.wait();
+  CHECK(all_equal(x, 1));
+  CHECK(all_equal(y, 1));
+}
+
+TEST_CASE("a dot reads zeros from empty scratch, whatever ran before", "[gpu]") {
+  if (!Backend::has_gpu()) SKIP_TEST("there is no GPU");
+  const Backend gpu(Backend::Kind::gpu);
+  const Kernel k = gpu.runtime().parse(empty_scratch_text);
+  const Memory a = gpu.upload(std::vector<std::uint16_t>(size, 0x3c00));
+  const Memory y = gpu.zeros<float>(size);
+  for (const int rows : {0, 3, 0}) {
+    k({a.tensor(DType::f16, {64, 64}), y.tensor(DType::f32, {64, 64}), rows});
+    CHECK(all_equal(y, static_cast<float>(rows)));
   }
 }
 

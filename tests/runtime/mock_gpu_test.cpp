@@ -3,6 +3,7 @@
 #include <array>
 
 #include "src/runtime/cuda/driver.hpp"
+#include "tests/runtime/empty_scratch.hpp"
 #include "tests/runtime/normalize.hpp"
 #include "tests/support/catch.hpp"
 
@@ -51,6 +52,63 @@ TEST_CASE_METHOD(MockGpu, "each device has one pool of workspace, which a captur
   CHECK(pools[0].allocations == 2);
   CHECK(pools[0].release_threshold == 64 << 20);
   CHECK(pools[1].device == 0);
+  CHECK(mock.record().live_allocations == 0);
+}
+
+TEST_CASE("a device without memory pools reuses workspace, but not a graph's", "[mock]") {
+  if (const std::string why = why_no_nvrtc(); !why.empty()) SKIP_TEST(why);
+  MockGpu gpu{MockCuda({{"MOCK_CUDA_POOLS", 0}})};
+  const Kernel normalize = gpu.runtime.parse(normalize_text);
+  const auto allocations_after_a_call = [&] {
+    normalize({gpu.tensor(DType::f32, {5000})});
+    return gpu.mock.record().live_allocations;
+  };
+  CHECK(allocations_after_a_call() == 1);
+  CHECK(allocations_after_a_call() == 1);
+
+  const auto& driver = runtime::cuda::Driver::open(gpu.mock.path());
+  const runtime::cuda::DeviceScope current(driver, 0);
+  const auto capture = [&] {
+    CUgraph graph = nullptr;
+    REQUIRE(driver.cuStreamBeginCapture(nullptr, CU_STREAM_CAPTURE_MODE_GLOBAL) == CUDA_SUCCESS);
+    allocations_after_a_call();
+    REQUIRE(driver.cuStreamEndCapture(nullptr, &graph) == CUDA_SUCCESS);
+    return graph;
+  };
+  auto* const graph = capture();
+  CHECK(allocations_after_a_call() == 2);
+  driver.cuGraphDestroy(graph);
+  capture();
+  CHECK(allocations_after_a_call() == 2);
+  CHECK(gpu.mock.record().synchronizations == 0);
+}
+
+TEST_CASE("a GPU that Kiln does not know gets the driver's limit on shared memory", "[mock]") {
+  if (const std::string why = why_no_nvrtc(); !why.empty()) SKIP_TEST(why);
+  const int kib = GENERATE(227, 80);
+  MockGpu gpu{MockCuda({{"MOCK_CUDA_SM", 107}, {"MOCK_CUDA_SHARED_KIB", kib}})};
+  const auto heads = [&] { return gpu.tensor(DType::bf16, {1, 2, 256, 128}); };
+  gpu.runtime.kernel("attention")({heads(), heads(), heads(), heads()});
+  CHECK(gpu.mock.record().launches.at(0).shared_bytes > 48 << 10);
+  const Kernel probe = gpu.runtime.parse(R"(kernel k(x: out f32[n]) {
+    require false, "{} bytes", target_shared_bytes()
+    grid i in n { x[i] = 0 }
+  })");
+  CHECK_THAT(message_of<ArgumentError>([&] { probe({gpu.tensor(DType::f32, {1})}); }),
+             contains(std::to_string(kib << 10) + " bytes"));
+}
+
+TEST_CASE_METHOD(MockGpu, "TMA is given a zero to read in place of empty scratch", "[mock]") {
+  if (const std::string why = why_no_nvrtc(); !why.empty()) SKIP_TEST(why);
+  runtime.parse(empty_scratch_text)(
+      {tensor(DType::f16, {64, 64}), tensor(DType::f32, {64, 64}), 0});
+  const MockRecord record = mock.record();
+  // The two factors, and the result.
+  REQUIRE(record.tensor_maps.size() == 3);
+  const std::vector<std::uint64_t> one_element{1, 1};
+  const auto map = std::ranges::find(record.tensor_maps, one_element, &MockTensorMap::extents);
+  REQUIRE(map != record.tensor_maps.end());
+  CHECK(record.filled == std::vector{map->address});
 }
 
 TEST_CASE_METHOD(MockGpu, "a list is one launch for each dtype group, or a few for thousands",

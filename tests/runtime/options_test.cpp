@@ -1,10 +1,12 @@
 #include <fmt/format.h>
+#include <pwd.h>
 
 #include <cstdlib>
 #include <optional>
 
 #include "kiln/kiln.hpp"
 #include "tests/support/catch.hpp"
+#include "tests/support/temporary_folder.hpp"
 
 namespace kiln::test::options_test {
 namespace {
@@ -45,6 +47,42 @@ TEST_CASE("each variable sets its option") {
   CHECK(with("KILN_LIBCUDA", "a.so").libcuda == "a.so");
   CHECK(with("KILN_LIBNVRTC", "b.so").libnvrtc == "b.so");
   CHECK(with("KILN_LIBLLVM", "c.so").libllvm == "c.so");
+}
+
+TEST_CASE("a path is expanded as a shell would have") {
+  const Variable home("HOME", "/home/ada");
+  const Variable job("KILN_TEST_JOB", "7");
+  const std::string roots = getpwnam("root")->pw_dir;
+  for (const auto& [typed, meant] : std::initializer_list<std::pair<const char*, std::string>>{
+           {"~", "/home/ada"},
+           {"~/kc/", "/home/ada/kc/"},
+           {"~root/kc", roots + "/kc"},
+           {"$HOME/kc", "/home/ada/kc"},
+           {"/scratch/${KILN_TEST_JOB}/kc", "/scratch/7/kc"},
+           {"./~/kc~", "./~/kc~"},
+           {"~no such user/kc", "~no such user/kc"},
+           {"$KILN_TEST_UNSET/$/${/a$HOME", "$KILN_TEST_UNSET/$/${/a$HOME"}}) {
+    CHECK(with("KILN_CACHE_DIR", typed).cache_dir.native() == meant);
+  }
+  CHECK(with("KILN_BUNDLES", "~/a:~/b").bundles ==
+        std::vector<std::filesystem::path>{"/home/ada/a", "/home/ada/b"});
+  CHECK(with("KILN_RECORD", "~/a").record == "/home/ada/a");
+  CHECK(with("KILN_LIBCUDA", "~/a").libcuda == "/home/ada/a");
+  CHECK(with("KILN_LIBNVRTC", "~/a").libnvrtc == "/home/ada/a");
+  CHECK(with("KILN_LIBLLVM", "~/a").libllvm == "/home/ada/a");
+}
+
+TEST_CASE("paths that a host puts in its options are expanded too") {
+  const TemporaryFolder folder;
+  const Variable home("HOME", folder.path().c_str());
+  float x = 0;
+  Runtime({.cache_dir = "~/kc", .record = "~/app.manifest"})
+      .parse("kernel fill(x: out f32[n]) { each i in n { x[i] = 1 } }")(
+          {Tensor(&x, DType::f32, {1})});
+  CHECK(std::filesystem::exists(folder.path() / "kc/kiln-ledger"));
+  CHECK(std::filesystem::exists(folder.path() / "app.manifest"));
+  CHECK_THAT(message_of<Error>([] { Runtime({.bundles = {"~/absent"}, .compile = false}); }),
+             contains(folder.path() / "absent"));
 }
 
 TEST_CASE("an empty variable counts as unset") {

@@ -82,8 +82,10 @@ TEST_CASE_METHOD(Lion, "memory that cannot be used is refused") {
         "lion: argument 'g' has no data: its pointer is null");
   CHECK(refusal(lion, {p, g, m, Tensor(nullptr, DType::f32, {})}) ==
         "lion: argument 'lr' has no data: its pointer is null");
-  CHECK(refusal(lion, {p, Tensor(static_cast<char*>(g.data()) + 2, DType::f32, {4}), m, 0.1}) ==
-        "lion: argument 'g' is f32, but its address is not a multiple of 4");
+  const Tensor odd(static_cast<char*>(p.data()) + 2, DType::f32, {4}, Device::cuda());
+  CHECK(refusal(lion, {odd, g, m, 0.1}) ==
+        "lion: argument 'p' is f32, but its address is not a multiple of 4, as a GPU needs; pass a "
+        "copy");
 }
 
 TEST_CASE_METHOD(Lion, "a written tensor may not overlap itself or another") {

@@ -97,7 +97,7 @@ TEST_CASE_METHOD(MockGpu, "a 0-d tensor goes by value from the host, and with no
   step(tensor(DType::f32, {}));
   const MockRecord record = mock.record();
   REQUIRE(record.launches.size() == 4);
-  CHECK(record.launches[2].function == "lion_stage0");
+  CHECK(record.launches[2].function == "lion_checks0");
   CHECK(record.launches[3].function == "lion_stage1");
   CHECK(record.synchronizations == 0);
 }

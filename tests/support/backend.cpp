@@ -1,17 +1,16 @@
 #include "tests/support/backend.hpp"
 
-#include <fmt/format.h>
-
-#include <algorithm>
-
-#include "kiln/detail/internal_error.hpp"
+#include "src/runtime/devices.hpp"
+#include "tests/support/skips.hpp"
 
 namespace kiln::test {
 namespace {
 
-const runtime::cuda::Driver& driver() {
-  static const auto& opened = runtime::cuda::Driver::open(Options::from_environment().libcuda);
-  return opened;
+const runtime::OpenDevice& opened(Device device) {
+  static const Options options = Options::from_environment();
+  // Never destroyed, since memory may be static too.
+  static auto& devices = *new runtime::Devices(options);
+  return devices.open(device);
 }
 
 Options options_for(Backend::Kind kind, const TemporaryFolder& cache) {
@@ -24,17 +23,12 @@ Options options_for(Backend::Kind kind, const TemporaryFolder& cache) {
 }  // namespace
 
 Memory::Memory(Device device, std::span<const std::byte> bytes)
-    : device_(device), size_(bytes.size()) {
-  if (device.kind == Device::Kind::cuda) {
-    gpu_.emplace(driver(), device.index, size_);
-  } else {
-    host_ = std::make_unique<std::byte[]>(size_);
-  }
+    : device_(device), buffer_(opened(device), bytes.size()) {
   write(bytes);
 }
 
 Tensor Memory::tensor(DType dtype) const {
-  return tensor(dtype, {static_cast<std::int64_t>(size_ / size_of(dtype))});
+  return tensor(dtype, {static_cast<std::int64_t>(size() / size_of(dtype))});
 }
 
 Tensor Memory::tensor(DType dtype, const std::vector<std::int64_t>& shape,
@@ -42,17 +36,9 @@ Tensor Memory::tensor(DType dtype, const std::vector<std::int64_t>& shape,
   return {static_cast<std::byte*>(data()) + offset * size_of(dtype), dtype, shape, device_};
 }
 
-void Memory::write(std::span<const std::byte> bytes) const {
-  if (gpu_) return gpu_->upload(bytes);
-  detail::expect(bytes.size() <= size_, "an upload is larger than its memory");
-  std::copy(bytes.begin(), bytes.end(), host_.get());
-}
+void Memory::write(std::span<const std::byte> bytes) const { buffer_.upload(bytes); }
 
-void Memory::read(std::span<std::byte> bytes) const {
-  if (gpu_) return gpu_->download(bytes);
-  detail::expect(bytes.size() <= size_, "a download is larger than its memory");
-  std::copy_n(host_.get(), bytes.size(), bytes.begin());
-}
+void Memory::read(std::span<std::byte> bytes) const { buffer_.download(bytes); }
 
 Backend::Backend(Kind kind)
     : kind_(kind),
@@ -74,10 +60,10 @@ std::vector<Backend> Backend::compiled() {
 bool Backend::has_gpu() {
   static const bool found = [] {
     try {
-      return driver().device_count() > 0;
+      return opened(Device::cuda()).describe().processors > 0;
     } catch (const DeviceError& error) {
-      const std::string_view why = error.what();
-      fmt::print("skipped: every run on a GPU: {}\n", why.substr(0, why.find('\n')));
+      fail_if_required("gpu", error.what());
+      note_left_out("GPU", error.what());
       return false;
     }
   }();

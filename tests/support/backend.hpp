@@ -18,7 +18,7 @@
 #include <vector>
 
 #include "kiln/kiln.hpp"
-#include "src/runtime/cuda/buffer.hpp"
+#include "src/runtime/buffer.hpp"
 #include "tests/support/temporary_folder.hpp"
 
 namespace kiln::test {
@@ -28,8 +28,8 @@ class Memory {
  public:
   Memory(Device device, std::span<const std::byte> bytes);
 
-  [[nodiscard]] void* data() const { return gpu_ ? gpu_->data() : host_.get(); }
-  [[nodiscard]] std::size_t size() const { return size_; }
+  [[nodiscard]] void* data() const { return buffer_.data(); }
+  [[nodiscard]] std::size_t size() const { return buffer_.size(); }
 
   /// All of the memory, as one axis.
   [[nodiscard]] Tensor tensor(DType dtype) const;
@@ -48,16 +48,14 @@ class Memory {
 
   template <typename T>
   [[nodiscard]] std::vector<T> download() const {
-    std::vector<T> values(size_ / sizeof(T));
+    std::vector<T> values(size() / sizeof(T));
     read(std::as_writable_bytes(std::span(values)));
     return values;
   }
 
  private:
   Device device_;
-  std::size_t size_;
-  std::unique_ptr<std::byte[]> host_;
-  std::optional<runtime::cuda::Buffer> gpu_;
+  runtime::Buffer buffer_;
 };
 
 /// A runtime with an empty cache folder of its own. Copies share both.
@@ -71,7 +69,7 @@ class Backend {
   static std::vector<Backend> all();
   /// The same without the interpreter.
   static std::vector<Backend> compiled();
-  /// The first call that finds none prints "skipped" and why.
+  /// Where there is none, it says so and why, or throws if KILN_TEST_REQUIRE asks for one.
   static bool has_gpu();
 
   [[nodiscard]] Kind kind() const { return kind_; }

@@ -5,19 +5,24 @@
 #include "codegen/cpu/llvm.hpp"
 #include "codegen/cuda/nvrtc.hpp"
 #include "codegen/target.hpp"
-#include "kiln/error.hpp"
+#include "kiln/kiln.hpp"
+#include "tests/support/skips.hpp"
 
 namespace kiln::test {
 
-/// Why this machine cannot compile for the target, or nothing if it can.
+/// Why this machine cannot compile for the target, or nothing if it can. Throws if
+/// KILN_TEST_REQUIRE asks for the missing compiler.
 inline std::string why_no_compiler(const codegen::Target& target) {
+  const bool is_cpu = target.kind == codegen::Target::Kind::cpu;
+  const Options options = Options::from_environment();
   try {
-    if (target.kind == codegen::Target::Kind::cpu) {
-      codegen::Llvm::open({});
+    if (is_cpu) {
+      codegen::Llvm::open(options.libllvm);
     } else {
-      codegen::Nvrtc::open({}, 0);
+      codegen::Nvrtc::open(options.libnvrtc, 0);
     }
   } catch (const CompileError& error) {
+    fail_if_required(is_cpu ? "llvm" : "nvrtc", error.what());
     return error.what();
   }
   return {};

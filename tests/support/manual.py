@@ -16,10 +16,3 @@ def blocks(page, *languages):
     found = re.findall(r"^```(\w+)\n(.*?)^```", PAGES[page], re.DOTALL | re.MULTILINE)
     found = [(kind, NOT_RUN.sub("", text) if kind == "sh" else text) for kind, text in found]
     return [(kind, text) for kind, text in found if kind in languages and text]
-
-
-def with_score(attention, score):
-    """The text of attention, with its score function replaced."""
-    edited, count = re.subn(r"(?ms)^fn score\(.*?^}\n", score, attention)
-    assert count == 1
-    return edited

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 
@@ -50,6 +52,50 @@ inline Problem attention_problem(Call call) {
             wrong = mismatch(got.at("lse"), exact.lse, allowed_in_lse, 1e-6);
             return wrong.empty() ? wrong : "lse: " + wrong;
           }};
+}
+
+inline Array holding(Array like, std::vector<double> values) {
+  for (double& x : values) x = rounded(x, like.dtype);
+  like.values = std::move(values);
+  return like;
+}
+
+/// f32 must be within 1e-5 of f64, or of its largest value. A 16-bit type may err three times as
+/// much as the plain chain rule in that type does, which is the rule of flash-attention's tests.
+inline Problem gradient_problem(Call call, bool is_deterministic, Backend::Kind kind,
+                                const std::string& unwanted = {}) {
+  const Array o = call.outputs.at("o");
+  const Sizes rows(o.shape.begin(), o.shape.end() - 1);
+  call.inputs["d_o"] = Array::normal(o.dtype, o.shape, 11).in(o.layout);
+  if (call.outputs.contains("lse")) call.inputs["d_lse"] = Array::normal(DType::f32, rows, 12);
+  const Attended exact = plain_attention(call, DType::f64);
+  const Attended plain = o.dtype == DType::f32 ? exact : plain_attention(call, o.dtype);
+
+  call.kernel = "attention_backward";
+  call.scalars["deterministic"] = is_deterministic;
+  call.inputs["o"] = holding(o, exact.o);
+  call.inputs["lse"] = holding({DType::f32, rows}, exact.lse);
+  call.outputs.clear();
+  std::map<std::string, double> allowed;
+  for (const auto& [name, gradient] : exact.gradients) {
+    if (name == unwanted) continue;
+    const bool is_option = name.starts_with("d_");
+    const Array& input = call.inputs.at(name.substr(is_option ? 2 : 1));
+    call.outputs[name] =
+        Array::filled(is_option ? DType::f32 : o.dtype, input.shape, NAN).in(input.layout);
+    for (std::size_t i = 0; i < gradient.size(); ++i) {
+      allowed[name] = std::max({allowed[name], 1e-5 * std::max(1.0, std::abs(gradient[i])),
+                                3 * std::abs(plain.gradients.at(name)[i] - gradient[i])});
+    }
+  }
+  const auto judge = [allowed, expected = exact.gradients](const Arrays& got) {
+    for (const auto& [name, most] : allowed) {
+      const std::string wrong = mismatch(got.at(name), expected.at(name), most);
+      if (!wrong.empty()) return fmt::format("{}: {} (allowed {:.3g})", name, wrong, most);
+    }
+    return std::string();
+  };
+  return {std::move(call), judge, kind == Backend::Kind::gpu && !is_deterministic ? "dq" : ""};
 }
 
 }  // namespace kiln::test

@@ -30,47 +30,6 @@ const AttentionOptions options{{"d64/64", "d128/128", "d80/80", "d40/24", "d256/
                                {"", "dropout"},
                                {"", "deterministic"}};
 
-Array holding(Array like, std::vector<double> values) {
-  for (double& x : values) x = rounded(x, like.dtype);
-  like.values = std::move(values);
-  return like;
-}
-
-/// f32 must be within 1e-5 of f64, or of its largest value. A 16-bit type may err three times as
-/// much as the plain chain rule in that type does, which is the rule of flash-attention's tests.
-Problem gradient_problem(Call call, bool is_deterministic, Kind kind) {
-  const Array o = call.outputs.at("o");
-  const Sizes rows(o.shape.begin(), o.shape.end() - 1);
-  call.inputs["d_o"] = Array::normal(o.dtype, o.shape, 11).in(o.layout);
-  if (call.outputs.contains("lse")) call.inputs["d_lse"] = Array::normal(DType::f32, rows, 12);
-  const Attended exact = plain_attention(call, DType::f64);
-  const Attended plain = o.dtype == DType::f32 ? exact : plain_attention(call, o.dtype);
-
-  call.kernel = "attention_backward";
-  call.scalars["deterministic"] = is_deterministic;
-  call.inputs["o"] = holding(o, exact.o);
-  call.inputs["lse"] = holding({DType::f32, rows}, exact.lse);
-  call.outputs.clear();
-  std::map<std::string, double> allowed;
-  for (const auto& [name, gradient] : exact.gradients) {
-    const Array& input = call.inputs.at(name == "d_bias" ? "bias" : name.substr(1));
-    call.outputs[name] =
-        Array::filled(name == "d_bias" ? DType::f32 : o.dtype, input.shape, NAN).in(input.layout);
-    for (std::size_t i = 0; i < gradient.size(); ++i) {
-      allowed[name] = std::max({allowed[name], 1e-5 * std::max(1.0, std::abs(gradient[i])),
-                                3 * std::abs(plain.gradients.at(name)[i] - gradient[i])});
-    }
-  }
-  const auto judge = [allowed, expected = exact.gradients](const Arrays& got) {
-    for (const auto& [name, most] : allowed) {
-      const std::string wrong = mismatch(got.at(name), expected.at(name), most);
-      if (!wrong.empty()) return fmt::format("{}: {} (allowed {:.3g})", name, wrong, most);
-    }
-    return std::string();
-  };
-  return {std::move(call), judge, kind == Kind::gpu && !is_deterministic ? "dq" : ""};
-}
-
 void add_cases(const Row& row, std::vector<Case>& cases) {
   const std::string name = name_of(options, row);
   cases.push_back({"backward " + name, [row](Kind kind) {

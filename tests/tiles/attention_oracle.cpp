@@ -49,9 +49,9 @@ class Oracle {
   Attended run() {
     const std::int64_t rows = q_.shape[0] * q_.shape[1] * q_.shape[2];
     result_ = {std::vector<double>(rows * v_.shape[3]), std::vector(rows, -HUGE_VAL)};
-    for (const std::string name : {"q", "k", "v", "bias"}) {
+    for (const std::string name : {"q", "k", "v", "bias", "sinks"}) {
       if (d_o_ == nullptr || tensor(name.c_str()) == nullptr) continue;
-      result_.gradients[(name == "bias" ? "d_" : "d") + name].resize(
+      result_.gradients[(name.size() > 1 ? "d_" : "d") + name].resize(
           tensor(name.c_str())->values.size());
     }
     for (const Sequence& sequence : sequences()) {
@@ -134,7 +134,7 @@ class Oracle {
 
   /// The chain rule, for one query.
   void go_back(const Sequence& sequence, const Index& query, const std::vector<double>& products,
-               const std::vector<double>& weights) {
+               const std::vector<double>& weights, double sink_weight) {
     const auto [batch, head, row, _] = query;
     const std::int64_t i = row - sequence.q_start;
     const double* d_o = element(*d_o_, query);
@@ -150,6 +150,7 @@ class Oracle {
     }
     double delta = std::inner_product(weights.begin(), weights.end(), d_weights.begin(), 0.0);
     if (const Array* d_lse = tensor("d_lse")) delta -= *element(*d_lse, query);
+    if (sinks_ != nullptr) *in_gradient("d_sinks", *sinks_, {head}) -= round(sink_weight * delta);
     const double* q = element(q_, query);
     double* dq = in_gradient("dq", q_, query);
     for (std::int64_t j = 0; j < sequence.k_count; ++j) {
@@ -178,7 +179,7 @@ class Oracle {
       for (std::int64_t d = 0; d < dim; ++d) keys[d * count + j] = round(key[d] * scale_);
       values[j] = element(v_, key_row(sequence, head, j));
     }
-    for (std::int64_t i = 0; i < sequence.q_count && count > 0; ++i) {
+    for (std::int64_t i = 0; i < sequence.q_count; ++i) {
       const std::int64_t row =
           (sequence.batch * q_.shape[1] + head) * q_.shape[2] + sequence.q_start + i;
       std::vector<double> s(count);
@@ -190,10 +191,12 @@ class Oracle {
       for (std::int64_t j = 0; j < count; ++j) {
         s[j] = score(s[j], sequence, {sequence.batch, head, i, j});
       }
-      const double top = *std::max_element(s.begin(), s.end());
+      const double sink = sinks_ != nullptr ? *element(*sinks_, {head}) : -HUGE_VAL;
+      double top = sink;
+      for (const double x : s) top = std::max(top, x);
       if (top == -HUGE_VAL) continue;
       for (double& x : s) x = std::exp(x - top);
-      const double total = std::accumulate(s.begin(), s.end(), 0.0);
+      const double total = std::accumulate(s.begin(), s.end(), std::exp(sink - top));
       double* out = &result_.o[row * v_dim];
       for (std::int64_t j = 0; j < count; ++j) {
         if (s[j] == 0) continue;
@@ -203,8 +206,9 @@ class Oracle {
       }
       for (std::int64_t d = 0; d < v_dim; ++d) out[d] = round(out[d]);
       result_.lse[row] = top + std::log(total);
-      if (d_o_ != nullptr)
-        go_back(sequence, {sequence.batch, head, sequence.q_start + i}, products, s);
+      if (d_o_ == nullptr) continue;
+      go_back(sequence, {sequence.batch, head, sequence.q_start + i}, products, s,
+              round(std::exp(sink - top) / total));
     }
   }
 
@@ -212,7 +216,8 @@ class Oracle {
   DType precision_;
   const Array &q_ = *tensor("q"), &k_ = *tensor("k"), &v_ = *tensor("v");
   const Array *bias_ = tensor("bias"), *mask_ = tensor("mask"), *slopes_ = tensor("slopes"),
-              *pages_ = tensor("pages"), *seed_ = tensor("seed"), *d_o_ = tensor("d_o");
+              *pages_ = tensor("pages"), *seed_ = tensor("seed"), *d_o_ = tensor("d_o"),
+              *sinks_ = tensor("sinks");
   double dropout_ = scalar<double>("dropout").value_or(0);
   double scale_ = scalar<double>("scale").value_or(1 / std::sqrt(q_.shape[3]));
   std::optional<double> softcap_ = scalar<double>("softcap");

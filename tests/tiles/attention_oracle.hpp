@@ -7,7 +7,7 @@ namespace kiln::test {
 
 struct Attended {
   std::vector<double> o, lse;
-  /// dq, dk, dv and d_bias, if the call has an input `d_o`.
+  /// dq, dk, dv, d_bias and d_sinks, if the call has an input `d_o`.
   std::map<std::string, std::vector<double>> gradients;
 };
 

@@ -6,6 +6,7 @@
 #include <future>
 #include <limits>
 
+#include "src/runtime/cuda/driver.hpp"
 #include "tests/support/catch.hpp"
 
 namespace kiln::test::attention_test {

@@ -12,7 +12,8 @@ using Arrays = std::map<std::string, Array>;
 
 /// A call that is on no device yet.
 struct Call {
-  /// The name of a kernel of the library, or a kernel's text.
+  /// The name of a kernel of the library, or a kernel's text. If that derives a kernel `g`, the
+  /// call is of that.
   std::string kernel;
   Arrays inputs;
   /// With the values that they hold before the call.

@@ -1,5 +1,6 @@
 // Runs cases on every lowering of tiles, on all cores. KILN_TEST_LOWERINGS, such as "GPU,sm_86",
-// narrows a run to some of: interpreter, CPU, x86-64-v3, x86-64-v2, GPU, sm_86 and sm_80. With
+// narrows a run to some of: interpreter, CPU, x86-64-v3, x86-64-v2, GPU, sm_86, sm_80,
+// scheduled-sm_86 and scheduled-sm_90a, and each must be there. "~sm_80" leaves one out. With
 // KILN_LOG=1, each case is named before it runs.
 #pragma once
 
@@ -18,9 +19,13 @@ struct Lowering {
   Options options;
   /// A level of x86-64 below this machine's, or 0.
   int older_level = 0;
+  /// The GPU whose scheduled IR is interpreted, if any.
+  std::string scheduled_for;
   Runtime runtime = fresh_runtime();
 
+  /// Those that a call of a kernel reaches through `runtime`.
   static const std::vector<Lowering>& all();
+  static const std::vector<Lowering>& with_scheduled();
 
   [[nodiscard]] Runtime fresh_runtime() const;
   [[nodiscard]] Device device() const {
@@ -29,6 +34,9 @@ struct Lowering {
 };
 
 Kernel kernel_of(const Runtime& runtime, const Call& call);
+
+/// Its kernels run in the reference interpreter.
+const Runtime& reference_runtime();
 
 /// A call whose tensors are on a device. It borrows `call`.
 class PlacedCall {
@@ -69,9 +77,11 @@ struct Case {
   std::function<Problem(Backend::Kind)> make;
 };
 
-/// Prints one line for each failure, and returns how many there were. Compiled code runs twice,
-/// and must give the same bits. The older levels of x86-64, which are slow, take one case in
-/// `sampling`.
+/// Says what is wrong, or nothing. Compiled code runs twice, and must give the same bits.
+std::string attempt(const Lowering& lowering, const std::string& name, const Problem& problem);
+
+/// Prints one line for each failure, and returns how many there were. The older levels of x86-64
+/// and scheduled IR, which are slow, take one case in `sampling`.
 int failures_in(const std::vector<Case>& cases, int sampling = 1);
 
 }  // namespace kiln::test

@@ -67,7 +67,7 @@ TEST_CASE("tiles are read and written under masks, at edges and by gathering", "
             {"a mask from data", "y[r, c where b[r, c] > 0] = f32(a[r, c where picks[r] > 60])"},
             {"a row and a column", "y[r, c] = f32(a[p, c]) * 8 + f32(b[r, p]) + f32(a[3, 4])"},
             {"a repeated value", "y[r, c] = f32(a[r, 1])"},
-            {"a value read before its place is written",
+            {"a value read before its element is written",
              "let old = y[r, c]; y[r, c] = 1; y[r, c] = old * 2"},
             {"atomic_add", "atomic_add(y[picks[r] % 7, c / 2], f32(a[r, c]))"},
             {"atomic_add of a scalar", "atomic_add(y[0, 0], f32(p + 1))"},
@@ -124,6 +124,14 @@ TEST_CASE("loops and branches carry tiles") {
             {"a branch",
              "let first = f32(a[r, c]); var x = first\n"
              "if p == zero { x = x * 3 + f32(b[r, c]) }; y[r, c] = x * 10 + first"},
+            {"an if on a tile",
+             "var x, z = f32(a[r, c]), f32(1)\n"
+             "if x > 0 { x, z = x * 2, 5; if p == zero { z = 7 } } else if r < 3 { x = -z }\n"
+             "y[r, c] = x * 10 + z"},
+            {"an if on a tile in a loop",
+             "var x, z = f32(0), f32(b[r, c])\n"
+             "for j in 0..3 + p { if x < 2 { z += 1 }; x += f32(a[r + j, 0]) }; y[r, c] = x - z"},
+            {"small and large angles", "y[r, c] = sin(f32(a[r, c]) * f32(i64(1) << i64(c)))"},
             {"a carried index",
              "var at, x = r, f32(0); for j in 0..3 { x += f32(a[at, c]); at = picks[at] }\n"
              "y[r, c] = x"},
@@ -204,14 +212,15 @@ TEST_CASE("the idioms of an online softmax keep their meaning") {
            "}\ny[r, c] = x + top * 1000 + total";
   };
   CHECK(failures_of({
-            {"rare rises", loop("0",
-                                "let high = row_max(s); let rises = high > top + 20\n"
-                                "let gain = select(rises, f32(-1), 1)\n"
-                                "top = select(rises, high, top)\n"
-                                "total = fma(total, gain, row_sum(s))")},
+            {"a maximum that seldom moves",
+             loop("0",
+                  "let high = row_max(s); let moves = high > top + 20\n"
+                  "let gain = select(moves, f32(-1), 1)\n"
+                  "top = select(moves, high, top)\n"
+                  "total = fma(total, gain, row_sum(s))")},
             {"a total that starts at 5, and one that the loop reads",
              loop("5", "total += row_sum(s); top += row_sum(s * s); s += top")},
-            {"a rise beside a dot that nothing uses",
+            {"a maximum beside a dot that nothing uses",
              "let x = a[row_index(16), column_index(16)]; let unused = dot(x, x)\n"
              "let high = row_max(f32(a[r, c]) * f32(c % 50))\n"
              "y[r, c] = select(high > 90, high, 0)",
@@ -259,20 +268,65 @@ TEST_CASE("the widest sums are added atomically") {
   CHECK(failures_of({{"two sums", body, 128, 256}, {"two sums", body, 192, 208}}) == 0);
 }
 
-TEST_CASE("on the CPU, dot takes any sizes") {
-  for (const auto& [rows, depth, columns] :
-       {std::array{1, 1, 1}, {1, 7, 1}, {5, 7, 1}, {1, 70, 33}, {7, 1, 3}, {29, 13, 70}}) {
-    const Problem problem =
-        case_of(
-            {"dot",
-             fmt::format("y[r, c] = dot(a[r, column_index({0})], b[row_index({0}), c], 1)", depth),
-             rows, columns})
-            .make(Kind::cpu);
-    for (const Lowering& lowering : Lowering::all()) {
-      if (lowering.kind != Kind::cpu) continue;
-      CHECK(problem.judge(run(lowering.runtime, problem.call)) == "");
+TEST_CASE("dot takes any sizes") {
+  std::vector<Snippet> snippets;
+  for (const auto& [rows, depth, columns] : {std::array{1, 1, 1},
+                                             {1, 7, 1},
+                                             {5, 7, 1},
+                                             {1, 70, 33},
+                                             {7, 1, 3},
+                                             {29, 13, 70},
+                                             {8, 64, 64},
+                                             {64, 24, 8}}) {
+    snippets.push_back(
+        {fmt::format("a depth of {}", depth),
+         fmt::format("y[r, c] = dot(a[r, column_index({0})], b[row_index({0}), c], 1)", depth),
+         rows, columns});
+  }
+  CHECK(failures_of(snippets) == 0);
+}
+
+TEST_CASE("a loop that an if on its index guards runs the same iterations") {
+  std::vector<Snippet> snippets;
+  for (const std::string condition :
+       {"j < 3 * p - 1", "3 * j + 2 >= p * 7 and j * 5 <= 41 + zero", "9 - 2 * j > p + zero",
+        "j % 4 == 0 and j > p", "j % 3 == 0 and picks[j + 3] > 40", "j * j < 20 + p"}) {
+    for (const std::string first : {"-3", "1"}) {
+      snippets.push_back({fmt::format("{} from {}", condition, first),
+                          fmt::format("var x = f32(1); for j in {}..13 + p {{\n"
+                                      "  if {} {{ x = x * 2 + f32(a[r, c + j]) + f32(j) }} }}\n"
+                                      "y[r, c] = x",
+                                      first, condition),
+                          4, 8});
     }
   }
+  CHECK(failures_of(snippets) == 0);
+}
+
+TEST_CASE("indices that wrap round, fall below zero or are clamped keep their meaning") {
+  CHECK(failures_of({
+            {"an i32 that wraps within the tile",
+             "let at = 2147483640 + zero + c; y[r, c] = f32(a[r, i64(at) + 2147483648]) + 1"},
+            {"a u32 that wraps", "y[r, c] = dot(a[u32(r) - 8, u32(e) - 8], b[u32(d / 8) - 1, c])"},
+            {"a quotient below zero",
+             "y[r, c] = dot(a[(r - 20) / 8 + 3, e], b[(d - 20) % 16 + 15, (c - 24) % 16 + 16])"},
+            {"columns that wrap in vectors", "y[r, c] = dot(a[r, (e + 40) % i32(m)], b[d, c])"},
+            {"a remainder by zero", "y[r, c] = f32(a[r % zero, c % (zero * 8)])"},
+            {"one page of rows", "y[r, c] = dot(a[picks[r / 64] + r % 64, e], b[d, c])"},
+            {"a clamp that only hides rows", "y[r, c] = dot(a[r % i32(n), e], b[d, c])"},
+            {"a clamp that shows",
+             "y[r, c] = column_sum(f32(a[r % i32(n), c])) + f32(b[min(r, i32(n) - 2), c])"},
+            {"masks at and near the bounds",
+             "y[r, c where r < i32(n) - 1] = f32(a[r, c + 9 where c + 9 < i32(m)]) +\n"
+             "    select(r + 1 < i32(n), f32(b[r, c]), 0)"},
+            {"masks that are added",
+             "let s = dot(a[r, e], b[d, c])\n"
+             "y[r, c] = (s - select(abs(r - c) > 9, f32(3), 0)) * f32(c < max(r, 5))"},
+            {"an offset that only sometimes advances",
+             "var at, x = zero * 8, f32(0)\n"
+             "for j in 0..4 + p { x -= dot(a[r, at + e], b[d, c]); if j != 1 { at += 8 } }\n"
+             "y[r, c] = x"},
+        }) == 0);
 }
 
 struct Approximation {

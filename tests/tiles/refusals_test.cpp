@@ -11,7 +11,7 @@ Array ints(const Sizes& shape) { return Array::filled(DType::i32, shape, 0); }
 
 void check_refusal(const Call& call, const std::string& message) {
   for (const Lowering& lowering : Lowering::all()) {
-    // The host checks a call, and in the same way for every lowering.
+    // The host checks a call, and in the same way for every back end.
     if (lowering.name != "CPU" && lowering.name != "interpreter") continue;
     INFO(lowering.name);
     const PlacedCall placed(call, lowering.device());
@@ -139,6 +139,12 @@ TEST_CASE("shapes that do not fit are reported at their line") {
                    "'dot' cannot multiply 2 x 4 by 2 x 4");
   check_diagnostic("if x[row_index(4), 0] > 0 { y[0, 0] = 1 }",
                    "'if' needs a scalar, but got a tile of 4 x 1");
+  for (const std::string arm : {"v = x[0, 0]", "for j in 0..2 { v += 1 }", "v = row_sum(v)"}) {
+    check_diagnostic("var v = x[row_index(4), 0]; if v > 0 { " + arm + " }; y[row_index(4), 0] = v",
+                     "'if' needs a scalar, but got a tile of 4 x 1");
+  }
+  check_diagnostic("var v = x[row_index(4), 0]; if row_index(2) > 0 { v = -v }",
+                   "a tile is 2 x 1, where 4 x 1 is needed");
   check_diagnostic("for j in 0..column_index(4) { y[0, 0] = 1 }",
                    "'for' needs a scalar, but got a tile of 1 x 4");
 }
@@ -148,7 +154,7 @@ TEST_CASE("a tile's size must be a constant in range") {
                    "a tile's size must be known when the kernel is compiled");
   check_diagnostic("y[row_index(0), 0] = 1", "a tile's size must lie from 1 to 65536, but is 0");
   check_diagnostic("y[row_index(512), column_index(512)] = 1",
-                   "a tile of 512 x 512 has more than 65536 places");
+                   "a tile of 512 x 512 has more than 65536 elements");
 }
 
 TEST_CASE("a schedule's mistakes are reported at their line") {
@@ -157,7 +163,7 @@ TEST_CASE("a schedule's mistakes are reported at their line") {
   };
   check("lanes = 2", "a schedule has no setting 'lanes'");
   check("warps = 2, warps = 4", "'warps' is set twice");
-  check("stages = 0", "'stages' must lie from 1 to 16, but is 0");
+  check("stages = 17", "'stages' must lie from 0 to 16, but is 17");
   check("warps = n", "'warps' must be known when the kernel is compiled");
 }
 
@@ -165,11 +171,12 @@ TEST_CASE("operations on tiles need a grid") {
   check_diagnostic("y[i, 0] = fast_exp2(x[i, 0])", "'fast_exp2' needs a 'grid'", "each i in n");
   check_diagnostic("y[i, column_index(4)] = 1", "'column_index' needs a 'grid'", "each i in n");
   check_diagnostic("y[i, 0] = x[i, 0 where i > 0]", "'where' needs a 'grid'", "each i in n");
-  check_diagnostic("atomic_add(y[i, 0], 1)", "'atomic_add' needs a 'grid'", "each i in n");
 }
 
 TEST_CASE("a grid whose programs would race is refused") {
-  check_diagnostic("y[p, 0] = y[0, p]", "'y' is read and written at different places in one stage");
+  check_diagnostic("y[p, 0] = y[p + 1, 0]",
+                   "'y' is written here, and another program may read the same element",
+                   "grid p in 2");
   check_diagnostic("atomic_add(y[0, 0], 1); y[1, 1] = 1",
                    "'y' is added to atomically and also used otherwise in one stage");
 }

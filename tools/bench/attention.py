@@ -1,6 +1,6 @@
 """Times Kiln's tiled kernels beside their peers, on a GPU, after checking their results.
 
-usage: python tools/bench/attention.py [dense] [portable] [alibi] [decode] [matmul] [cpu]
+usage: python tools/bench/attention.py [dense] [sm_80] [alibi] [decode] [matmul] [cpu]
 """
 
 import math
@@ -55,11 +55,11 @@ def dense(backend: SDPBackend = SDPBackend.CUDNN_ATTENTION) -> None:
     summarize(f"forward against {PEERS[backend]}", ratios)
 
 
-def portable() -> None:
+def sm_80() -> None:
     if os.environ.get("KILN_LOWER_AS"):
         dense(SDPBackend.FLASH_ATTENTION)
     else:
-        in_new_process("portable", KILN_LOWER_AS="sm_80")
+        in_new_process("sm_80", KILN_LOWER_AS="sm_80")
 
 
 def decode() -> None:
@@ -146,7 +146,7 @@ def in_new_process(part: str, **settings: str) -> None:
 
 
 PARTS: dict[str, Callable[[], None]] = {
-    part.__name__: part for part in (dense, portable, alibi, decode, matmul, cpu)
+    part.__name__: part for part in (dense, sm_80, alibi, decode, matmul, cpu)
 }
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@
 #include <fstream>
 
 #include "kiln/detail/internal_error.hpp"
+#include "src/runtime/buffer.hpp"
 #include "tools/bench/benchmarks.hpp"
 #include "tools/cli/measure.hpp"
 #include "tools/cli/report.hpp"
@@ -50,12 +51,8 @@ void time_first_call(const fs::path& cache_dir, std::string_view device) {
   options.cache_dir = cache_dir;
   const cli::Processor processor(options, device);
   constexpr std::int64_t elements = 1024;
-  std::vector<float> host(3 * elements);
-  std::optional<runtime::cuda::Buffer> gpu;
-  if (const auto* driver = processor.driver()) {
-    gpu.emplace(*driver, processor.device().index, host.size() * sizeof(float));
-  }
-  float* const data = gpu ? static_cast<float*>(gpu->data()) : host.data();
+  const runtime::Buffer memory(processor.opened(), 3 * elements * sizeof(float));
+  auto* const data = static_cast<float*>(memory.data());
   const auto tensor = [&](std::int64_t i) {
     return Tensor(data + i * elements, DType::f32, {elements}, processor.device());
   };

@@ -81,7 +81,7 @@ int run(const std::vector<Benchmark>& selected) {
   int exit_code = 0;
   std::vector<cli::Row> rows{{"benchmark", "Kiln", "peer", "goal", "result"}};
   for (const Benchmark& benchmark : selected) {
-    if (benchmark.needs_gpu && processor.driver() == nullptr) {
+    if (benchmark.needs_gpu && !processor.target().has_own_memory()) {
       rows.push_back({std::string(benchmark.name), "", "", "", "skipped: it needs a GPU"});
       continue;
     }

@@ -15,11 +15,9 @@ namespace {
 constexpr int new_key_rounds = 11;
 
 Result compare(const Setting& setting, const std::string& name, const std::string& tensors) {
-  const runtime::cuda::Driver* driver = setting.processor.driver();
-  const auto target =
-      driver != nullptr ? setting.processor.target() : codegen::Target::for_gpu(9, 0);
-  const auto& nvrtc =
-      codegen::Nvrtc::open(setting.options.libnvrtc, driver != nullptr ? driver->version() : 0);
+  const runtime::DeviceDescription device = setting.processor.opened().describe();
+  const auto target = device.target.sm() > 0 ? device.target : codegen::Target::for_gpu(9, 0);
+  const auto& nvrtc = codegen::Nvrtc::open(setting.options.libnvrtc, device.driver_version);
   const cli::Sampler by_hand = [&] {
     return cli::wall_time(
         [&] { std::ignore = nvrtc.compile(hand_written("lion_list.cu"), target); });

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "src/runtime/cuda/driver.hpp"
 #include "tools/bench/benchmarks.hpp"
 #include "tools/cli/measure.hpp"
 #include "tools/cli/report.hpp"
@@ -22,14 +23,15 @@ std::int64_t free_memory(const runtime::cuda::Driver& driver) {
 
 /// What loading and running the kernel takes on the GPU, beyond its tensors.
 std::string extra_memory(const cli::Call& call, const cli::PlacedCall& placed,
-                         const cli::Processor& processor) {
-  const std::int64_t before = free_memory(*processor.driver());
+                         const Setting& setting) {
+  const auto& driver = runtime::cuda::Driver::open(setting.options.libcuda);
+  const std::int64_t before = free_memory(driver);
   const std::size_t workspace = call.kernel.workspace_size(placed.arguments());
   // Asked before the wait, at which a stream-ordered allocator would hand its memory back.
   std::int64_t during = 0;
-  processor.time([&] {
+  setting.processor.time([&] {
     for (int step = 0; step < 10; ++step) call.kernel(placed.arguments());
-    during = free_memory(*processor.driver());
+    during = free_memory(driver);
   });
   const auto growth = static_cast<std::uint64_t>(std::max<std::int64_t>(before - during, 0));
   return fmt::format("; workspace {}, memory +{}", cli::format_bytes(workspace),
@@ -40,8 +42,8 @@ Result step(const Setting& setting, cli::CallRequest request, DType dtype) {
   request.arguments.push_back(fmt::format("p={}{}", name_of(dtype), gpt2_shapes));
   const cli::Call call = cli::describe_call(Runtime(setting.options), request);
   const cli::PlacedCall placed(call, setting.processor);
-  const bool on_gpu = setting.processor.driver() != nullptr;
-  const std::string memory = on_gpu ? extra_memory(call, placed, setting.processor) : "";
+  const bool on_gpu = setting.processor.device().kind == Device::Kind::cuda;
+  const std::string memory = on_gpu ? extra_memory(call, placed, setting) : "";
   const cli::Bandwidth speed = cli::measure_bandwidth(call, placed, setting.processor);
   return {.name = fmt::format("GPT-2 {} {}", request.kernel, name_of(dtype)),
           .kiln = fmt::format("{}, {:.0f} GB/s", cli::format_time(speed.call_time),

@@ -22,6 +22,8 @@ PROGRAMS = [
     "attention.py",
     "attention_training.py",
     "attention_sweep.py",
+    "flex.py",
+    "user_kernels.py",
     "python_peers.py",
     "optimizer_rules.py",
     "train_gpt2.py",

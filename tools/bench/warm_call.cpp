@@ -3,7 +3,7 @@
 #include <array>
 
 #include "codegen/cuda/nvrtc.hpp"
-#include "src/runtime/cuda/buffer.hpp"
+#include "src/runtime/buffer.hpp"
 #include "src/runtime/cuda/module.hpp"
 #include "tools/bench/benchmarks.hpp"
 #include "tools/cli/measure.hpp"
@@ -12,7 +12,7 @@
 namespace kiln::bench {
 namespace {
 
-using runtime::cuda::Buffer;
+using runtime::Buffer;
 using runtime::cuda::Driver;
 
 constexpr int rounds = 501;
@@ -31,9 +31,9 @@ cli::Sampler host_time_of(const Driver& driver, Launch launch) {
   };
 }
 
-Buffer zeros(const Driver& driver, Device device) {
+Buffer zeros(const runtime::OpenDevice& device) {
   const std::array<float, elements> values{};
-  Buffer buffer(driver, device.index, sizeof(values));
+  Buffer buffer(device, sizeof(values));
   buffer.upload(std::as_bytes(std::span(values)));
   return buffer;
 }
@@ -41,9 +41,10 @@ Buffer zeros(const Driver& driver, Device device) {
 }  // namespace
 
 Results warm_call(const Setting& setting) {
-  const Driver& driver = *setting.processor.driver();
+  const Driver& driver = Driver::open(setting.options.libcuda);
+  const runtime::OpenDevice& gpu = setting.processor.opened();
   const Device device = setting.processor.device();
-  const std::array buffers{zeros(driver, device), zeros(driver, device), zeros(driver, device)};
+  const std::array buffers{zeros(gpu), zeros(gpu), zeros(gpu)};
 
   const Kernel lion = Runtime(setting.options).kernel("lion");
   const Tensor p(buffers[0].data(), DType::f32, {elements}, device);

@@ -6,8 +6,10 @@
 #include <map>
 #include <utility>
 
+#include "kiln/detail/path.hpp"
 #include "tools/cli/errors.hpp"
 #include "tools/cli/input_files.hpp"
+#include "tools/cli/member_names.hpp"
 #include "tools/cli/placed_call.hpp"
 #include "tools/cli/syntax.hpp"
 
@@ -83,7 +85,7 @@ class Resolver {
   }
 
   Operand make(const ParameterInfo& parameter, const syntax::ModelFile& file) {
-    return models_.open(file.path, parameter);
+    return models_.open(detail::expand_path(file.path), parameter);
   }
 
   Operand make(const ParameterInfo& parameter, const syntax::Tensors& tensors) const {
@@ -152,7 +154,13 @@ std::optional<Operand> infer_output(const Call& call, const ParameterInfo& param
   for (std::size_t i = 0; i < (output.is_list ? list->members.size() : 1); ++i) {
     const Call single = member_call(call, i);
     const PlacedCall placed = PlacedCall::without_data(single, Device::cpu());
-    const auto type = runtime::infer_tensor(call.kernel, placed.arguments(), parameter.name);
+    std::optional<runtime::TensorType> type;
+    try {
+      type = runtime::infer_tensor(call.kernel, placed.arguments(), parameter.name);
+    } catch (const ArgumentError& error) {
+      if (!output.is_list) throw;
+      throw ArgumentError(fmt::format("{} (member {})", error.what(), i));
+    }
     if (!type) return std::nullopt;
     output.members.push_back({output.is_list ? list->members[i].name : "", *type, Generated{}});
   }
@@ -218,7 +226,7 @@ Call describe_call(const Runtime& runtime, const CallRequest& request) {
   if (!request.inputs.empty()) call.inputs = open_inputs(request.inputs, call.kernel);
   call.operands = Resolver(call.kernel, request, call.inputs).operands();
   check_stored_lists_pair_up(call.operands);
-  add_omitted_outputs(call);
+  with_member_names(call, [&] { add_omitted_outputs(call); });
   return call;
 }
 

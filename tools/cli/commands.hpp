@@ -21,6 +21,7 @@ struct CompileRequest {
   std::vector<std::string> manifests, requests;
   std::string output, depfile;
   bool is_exact = false;
+  bool explain = false;
   int jobs = 0;
 };
 

@@ -7,6 +7,7 @@
 #include <functional>
 #include <system_error>
 
+#include "kiln/detail/path.hpp"
 #include "tools/cli/commands.hpp"
 #include "tools/cli/errors.hpp"
 #include "tools/cli/report.hpp"
@@ -29,6 +30,9 @@ Example:
 /// An unset shell variable must not pass for an option that was left out.
 std::string refuse_empty(const std::string& value) { return value.empty() ? "it is empty" : ""; }
 
+/// A shell leaves `~` alone in `--inputs=~/file`, and in quotes.
+std::string expanded(const std::string& path) { return detail::expand_path(path).native(); }
+
 class CommandLine {
  public:
   CommandLine() {
@@ -37,6 +41,7 @@ class CommandLine {
     add_kernels();
     add_command(app_, "check", "Check .kiln files", [&] { return check_files(files_, json_); })
         .add_option("files", files_, "The files")
+        ->transform(expanded)
         ->required();
     add_run();
     add_compile();
@@ -81,14 +86,20 @@ class CommandLine {
                 ->check(refuse_empty);
   }
 
+  template <typename Destination>
+  static CLI::Option& add_file(CLI::App& command, const char* name, Destination& destination,
+                               const char* description) {
+    return *add_value(command, name, "FILE", destination, description).transform(expanded);
+  }
+
   CLI::App& add_call_command(const char* name, const char* description, const Action& action) {
     CLI::App& command = add_command(app_, name, description, action);
     command.footer(argument_help);
     command.add_option("kernel", call_.kernel, "A library kernel, FILE.kiln or FILE.kiln:NAME")
         ->required();
     command.add_option("arguments", call_.arguments, "NAME=VALUE for each parameter");
-    add_value(command, "--inputs", "FILE", call_.inputs,
-              "A safetensors file whose tensors are named after parameters");
+    add_file(command, "--inputs", call_.inputs,
+             "A safetensors file whose tensors are named after parameters");
     add_value(command, "--exclude", "PATTERN", call_.excluded,
               "Leave a model file's matching tensors out of the call; repeatable");
     return command;
@@ -128,21 +139,27 @@ class CommandLine {
     add_value(
         command, "--target", "TARGET", compile_.targets,
         "Such as cpu, x86-64-v3 or sm_90a; repeatable; by default the one that run would use");
-    CLI::Option& emit = add_value(command, "--emit", "STAGE", compile_.stage,
-                                  "Print a stage instead, such as parsed, source, assembly or all");
-    add_value(command, "--manifest", "FILE", compile_.manifests,
-              "What KILN_RECORD wrote, a manifest of your own, or a bundle; repeatable")
-        .excludes(&emit);
+    CLI::Option& emit =
+        add_value(command, "--emit", "STAGE", compile_.stage,
+                  "Print a stage instead, such as parsed, scheduled, source, assembly or all");
+    CLI::Option* explain =
+        command
+            .add_flag("--explain", compile_.explain,
+                      "Also report how each grid was compiled, and the fast paths that it missed")
+            ->needs(kernel)
+            ->excludes(&emit);
+    add_file(command, "--manifest", compile_.manifests,
+             "What KILN_RECORD wrote, a manifest of your own, or a bundle; repeatable")
+        .excludes(&emit, explain);
     add_value(command, "--request", "LINE", compile_.requests,
               "One more line of a manifest; repeatable")
-        .excludes(&emit);
-    CLI::Option* output = add_value(command, "-o,--output", "FILE", compile_.output,
-                                    "Write a bundle, and not the cache")
-                              .excludes(&emit);
+        .excludes(&emit, explain);
+    CLI::Option* output =
+        add_file(command, "-o,--output", compile_.output, "Write a bundle, and not the cache")
+            .excludes(&emit, explain);
     command.add_flag("--exact", compile_.is_exact, "Leave the fallbacks out of the bundle")
         ->needs(output);
-    add_value(command, "--depfile", "FILE", compile_.depfile,
-              "Write the bundle's inputs as a rule for make")
+    add_file(command, "--depfile", compile_.depfile, "Write the bundle's inputs as a rule for make")
         .needs(output);
     add_value(command, "-j,--jobs", "N", compile_.jobs,
               "Compiles at once; by default one for each core")
@@ -164,8 +181,7 @@ class CommandLine {
                               int (*action)(const CacheRequest&, bool)) {
     CLI::App& command =
         add_command(cache, name, description, [this, action] { return action(cache_, json_); });
-    add_value(command, "--bundle", "FILE", cache_.bundle,
-              "Read a bundle, and not the cache folder");
+    add_file(command, "--bundle", cache_.bundle, "Read a bundle, and not the cache folder");
     return command;
   }
 
@@ -200,7 +216,7 @@ class CommandLine {
         cache, "show", "Print an entry's key and generated source, or a bundle's manifest",
         show_cache_entry);
     add_id(show, "id", cache_.id, "An entry's id, or the start of it");
-    add_value(show, "--extract", "FILE", cache_.extract, "Save the entry's binary");
+    add_file(show, "--extract", cache_.extract, "Save the entry's binary");
 
     add_filters(add_cache_command(cache, "stats", "Sum up the entries", sum_up_cache));
     CLI::App& why = add_cache_command(

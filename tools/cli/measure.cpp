@@ -4,8 +4,7 @@
 #include <cstring>
 #include <memory>
 
-#include "src/runtime/cpu/thread_pool.hpp"
-#include "src/runtime/cuda/buffer.hpp"
+#include "src/runtime/buffer.hpp"
 
 namespace kiln::cli {
 namespace {
@@ -29,31 +28,23 @@ Sampler batched(const Processor& processor, const Work& work) {
   return [time_of, count] { return time_of(count) / count; };
 }
 
-Work gpu_copy(const Processor& processor, std::size_t size) {
-  const runtime::cuda::Driver& driver = *processor.driver();
-  const std::size_t half = HostMemory::round_up(size);
-  const auto memory =
-      std::make_shared<runtime::cuda::Buffer>(driver, processor.device().index, 2 * half);
-  return [&driver, memory, half, size] {
-    const auto source = reinterpret_cast<CUdeviceptr>(memory->data());
-    driver.check(driver.cuMemcpyDtoDAsync(source + half, source, size, nullptr), "copying");
-  };
+/// Memory like that of a call's tensors.
+std::shared_ptr<std::byte> memory_on(const Processor& processor, std::size_t size) {
+  if (processor.target().has_own_memory()) {
+    const auto buffer = std::make_shared<runtime::Buffer>(processor.opened(), size);
+    return {buffer, static_cast<std::byte*>(buffer->data())};
+  }
+  const auto memory = std::make_shared<HostMemory>(size);
+  // Pages that were never written all share one page of zeros, which would stay in the cache.
+  std::memset(memory->bytes().data(), 1, size);
+  return {memory, memory->bytes().data()};
 }
 
-Work cpu_copy(const Processor& processor, std::size_t size) {
-  static constexpr std::size_t piece = std::size_t{1} << 18;
+Work plain_copy(const Processor& processor, std::size_t size) {
   const std::size_t half = HostMemory::round_up(size);
-  const auto memory = std::make_shared<HostMemory>(2 * half);
-  // Pages that were never written all share one page of zeros, which would stay in the cache.
-  std::memset(memory->bytes().data(), 1, 2 * half);
-  return [threads = processor.threads(), memory, half, size] {
-    std::byte* const source = memory->bytes().data();
-    const auto pieces = static_cast<std::int64_t>((size + piece - 1) / piece);
-    runtime::cpu::parallel_for(pieces, threads, [&](std::int64_t first, std::int64_t last) {
-      const std::size_t begin = static_cast<std::size_t>(first) * piece;
-      const std::size_t end = std::min(static_cast<std::size_t>(last) * piece, size);
-      std::memcpy(source + half + begin, source + begin, end - begin);
-    });
+  return [&device = processor.opened(), memory = memory_on(processor, 2 * half), half, size] {
+    device.copy(runtime::OpenDevice::Direction::within_device, memory.get() + half, memory.get(),
+                size, nullptr);
   };
 }
 
@@ -81,9 +72,7 @@ Bandwidth measure_bandwidth(const Call& call, const PlacedCall& placed,
   const std::uint64_t bytes = call.bytes_moved();
   const std::size_t copied = std::max<std::size_t>(bytes / 2, 1);
   const Sampler kernel = batched(processor, [&] { call.kernel(placed.arguments()); });
-  const Sampler copy =
-      batched(processor, processor.driver() != nullptr ? gpu_copy(processor, copied)
-                                                       : cpu_copy(processor, copied));
+  const Sampler copy = batched(processor, plain_copy(processor, copied));
   const Medians medians = alternate(bandwidth_rounds, kernel, copy);
   return {bytes, medians.subject, medians.peer};
 }

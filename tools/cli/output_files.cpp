@@ -7,6 +7,7 @@
 #include <set>
 #include <system_error>
 
+#include "kiln/detail/path.hpp"
 #include "tools/cli/errors.hpp"
 #include "tools/cli/input_files.hpp"
 #include "tools/cli/syntax.hpp"
@@ -29,13 +30,15 @@ const safetensors::Reader* base_of(const Output& output, const Call& call) {
 
 Output parse_output(const Call& call, const std::string& request) {
   const auto named = syntax::split_assignment(request);
-  if (!named) return {.path = writable_destination(request)};
+  if (!named) return {.path = writable_destination(detail::expand_path(request))};
   const Operand* operand = call.find(named->name);
   if (operand == nullptr || !is_result(*operand)) {
     throw UsageError(fmt::format("--output {}: this call of {} writes no tensor '{}'",
                                  quote(request), call.kernel.name(), named->name));
   }
-  return {.path = writable_destination(named->value), .is_model = true, .operands = {operand}};
+  return {.path = writable_destination(detail::expand_path(named->value)),
+          .is_model = true,
+          .operands = {operand}};
 }
 
 void add_remaining_results(Output& output, const Call& call, const std::vector<Output>& all) {

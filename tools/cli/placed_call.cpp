@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "src/runtime/cpu/thread_pool.hpp"
+#include "src/signature/device.hpp"
 
 namespace kiln::cli {
 namespace {
@@ -20,9 +21,7 @@ void load(const Member& member, std::span<std::byte> into) {
 
 PlacedCall::PlacedCall(const Call& call, const Processor& processor) {
   allocate(call, /*scalars_only=*/false);
-  if (const auto* driver = processor.driver()) {
-    gpu_.emplace(*driver, processor.device().index, host_.bytes().size());
-  }
+  if (processor.target().has_own_memory()) gpu_.emplace(processor.opened(), host_.bytes().size());
   load_members(processor.threads());
   if (gpu_) gpu_->upload(host_.bytes());
   bind(call, gpu_ ? static_cast<std::byte*>(gpu_->data()) : host_.bytes().data(),
@@ -30,7 +29,7 @@ PlacedCall::PlacedCall(const Call& call, const Processor& processor) {
 }
 
 PlacedCall::PlacedCall(const Call& call, Device device) {
-  if (device == Device::cpu()) {
+  if (signature::is_host(device)) {
     allocate(call, /*scalars_only=*/true);
     load_members(/*threads=*/1);
   }

@@ -7,14 +7,15 @@
 #include <span>
 #include <vector>
 
-#include "src/runtime/cuda/buffer.hpp"
+#include "src/runtime/buffer.hpp"
 #include "tools/cli/call.hpp"
 #include "tools/cli/memory.hpp"
 #include "tools/cli/processor.hpp"
 
 namespace kiln::cli {
 
-/// A call's tensors in memory, and the arguments that refer to them. The Call must outlive it.
+/// A call's tensors in memory, and the arguments that refer to them. The Call and the
+/// Processor must outlive it.
 class PlacedCall {
  public:
   /// Reads or generates every tensor. Two placements of one call start with the same bytes.
@@ -43,7 +44,7 @@ class PlacedCall {
   /// One block of memory holds every tensor, on the host and again on the GPU.
   std::map<const Member*, std::size_t> offsets_;
   HostMemory host_;
-  std::optional<runtime::cuda::Buffer> gpu_;
+  std::optional<runtime::Buffer> gpu_;
 
   std::deque<std::vector<Tensor>> tensors_;
   std::deque<std::vector<Value>> scalar_lists_;

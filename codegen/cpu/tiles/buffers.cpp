@@ -3,13 +3,12 @@
 #include <algorithm>
 
 #include "codegen/cpu/memory.hpp"
+#include "codegen/multiples.hpp"
 
 namespace kiln::codegen::cpu {
 namespace {
 
 constexpr int cache_line = 64;
-
-int round_up(int count, int multiple) { return (count + multiple - 1) / multiple * multiple; }
 
 }  // namespace
 

@@ -6,7 +6,7 @@ namespace kiln::codegen::cpu {
 namespace {
 
 /// The same value, which LLVM cannot look behind. It would search each chain of shuffles for a
-/// shorter one, which takes a quarter of attention's compile time and finds none.
+/// shorter one, which can take a quarter of a kernel's compile time and finds none.
 Operand fenced(Function& f, const Operand& x) {
   return x.type.dtype == DType::f32 ? f.intrinsic("arithmetic.fence", {x}) : x;
 }

@@ -3,11 +3,10 @@
 #include <algorithm>
 
 #include "codegen/cpu/tiles/sweep.hpp"
+#include "codegen/multiples.hpp"
 
 namespace kiln::codegen::cpu {
 namespace {
-
-int ceil_div(int count, int size) { return (count + size - 1) / size; }
 
 /// A block of the result stays in registers while the whole depth is summed into it. Each step
 /// loads a row of `b` once for all the block's rows, and an element of `a` once for all its

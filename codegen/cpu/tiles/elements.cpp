@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "codegen/cpu/arithmetic.hpp"
-#include "codegen/cpu/tiles/adjacency.hpp"
+#include "codegen/cpu/atomics.hpp"
 #include "ir/tile_access.hpp"
 
 namespace kiln::codegen::cpu {
@@ -77,9 +77,18 @@ Operand Elements::compute(const Op& op, const Position& position) {
 void Elements::write(const Op& op, const Position& position) {
   const Operand value = spread(op.operands.back(), position);
   const auto [pointer, is_scattered, mask] = address(op, value.type.dtype, position);
-  if (op.is_atomic) return add_atomically(f_, value, pointer, mask);
   if (is_scattered) return scatter(f_, value, pointer, *mask);
   store(f_, value, pointer, mask);
+}
+
+void Elements::update(const Op& op, const Position& position, const Buffer* old) {
+  const Operand value = at(op.operands.back(), position);
+  const Address target = address(op, value.type.dtype, position);
+  const auto keep = [&](const Operand& found) {
+    if (old != nullptr) store(f_, found, old->pointer(f_, position.row, position.column));
+  };
+  keep(constant({value.type.dtype, 0}));
+  f_.when(*target.mask, [&] { update_atomically(f_, op.combiner, value, target.pointer, keep); });
 }
 
 Mask Elements::live_lanes(const Position& position) const {
@@ -95,8 +104,10 @@ Elements::Address Elements::address(const Op& access, DType dtype, const Positio
     const Operand own = spread(operands.mask(), position);
     result.mask = result.mask ? f_.binary("and", *result.mask, own) : own;
   }
-  result.is_scattered = position.direction != Direction::none &&
-                        !are_adjacent(context_, access, position.direction == Direction::down);
+  result.is_scattered =
+      position.direction != Direction::none &&
+      !(position.direction == Direction::down ? access.pattern.has_adjacent_rows
+                                              : access.pattern.has_adjacent_columns);
   if (result.is_scattered && !result.mask) {
     result.mask = integer(1, {DType::boolean, context_.lanes});
   }

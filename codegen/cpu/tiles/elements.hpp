@@ -32,8 +32,9 @@ class Elements {
   Operand spread(ir::Value value, const Position& position);
   /// For a deferred tile, or for one that is about to be stored.
   Operand compute(const ir::Op& op, const Position& position);
-  /// An atomic write takes single elements.
   void write(const ir::Op& op, const Position& position);
+  /// An atomic write of a single element, under its mask. `old`, unless null, gets what was there.
+  void update(const ir::Op& op, const Position& position, const Buffer* old);
 
   [[nodiscard]] int lanes_at(const Position& position) const {
     return position.direction == Position::Direction::none ? 0 : context_.lanes;

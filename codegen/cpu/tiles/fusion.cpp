@@ -17,8 +17,7 @@ constexpr int highest_cost = 200;
 }  // namespace
 
 bool is_full_transpose(const ir::Kernel& kernel, const Op& op) {
-  return op.code == Opcode::transpose && kernel.shape(op.result()).rows > 1 &&
-         kernel.shape(op.result()).columns > 1;
+  return op.code == Opcode::transpose && kernel.shape(op.result()).is_matrix();
 }
 
 Fusion::Fusion(const ir::Kernel& kernel, const ir::Block& body)
@@ -59,8 +58,7 @@ void Fusion::survey(const ir::Block& block, const Op* owner) {
 bool Fusion::is_formula(const Op& op) const {
   if (op.code == Opcode::transpose) return !is_full_transpose(kernel_, op);
   if (!is_arithmetic(op.code)) {
-    return op.code == Opcode::row_index || op.code == Opcode::column_index ||
-           op.code == Opcode::broadcast;
+    return is_tile_index(op.code) || op.code == Opcode::broadcast;
   }
   const auto is_float = [&](Value value) { return ir::is_float(kernel_.dtype(value)); };
   return !is_float(op.result()) && std::none_of(op.operands.begin(), op.operands.end(), is_float);

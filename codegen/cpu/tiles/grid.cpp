@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "codegen/cpu/arithmetic.hpp"
+#include "codegen/cpu/polling.hpp"
 #include "codegen/cpu/tiles/amx.hpp"
 #include "codegen/cpu/tiles/dot.hpp"
 #include "codegen/cpu/tiles/reduce.hpp"
@@ -19,6 +20,13 @@ using ir::Value;
 
 /// Where a loop or a branch keeps one of its results.
 using Home = std::variant<Variable, Buffer>;
+
+/// The host may use AMX itself while it is asked. No sum is in a tile register between operations.
+void poll(const TileContext& context, const ir::Block& body) {
+  Function& f = context.f;
+  if (!context.uses_amx) return poll(f, context.kernel, body, 1);
+  poll(f, context.kernel, body, 1, [&] { release_amx(f); }, [&] { configure_amx(f); });
+}
 
 class GridEmitter {
  public:
@@ -49,12 +57,16 @@ class GridEmitter {
     }
     if (op.code != Opcode::write && fusion_.is_deferred(op.result())) return;
     f_.mark(op.location);
-    if (op.code == Opcode::write) return emit_write(context_, op);
+    if (op.results.empty()) return emit_write(context_, op);
     const Buffer result = buffer_for(op);
-    if (context_.uses_amx && suits_amx(kernel_, op)) {
+    if (op.is_atomic) {
+      emit_atomic(context_, op, &result);
+    } else if (context_.uses_amx && suits_amx(kernel_, op)) {
       emit_amx_dot(context_, result, op);
     } else if (op.code == Opcode::dot) {
       emit_dot(context_, result, op);
+    } else if (op.code == Opcode::gather) {
+      emit_gather(context_, result, op);
     } else if (is_row_reduction(op.code) || is_column_reduction(op.code)) {
       emit_reduction(context_, result, op);
     } else {
@@ -175,13 +187,17 @@ class GridEmitter {
     const Variable index = f_.variable({kernel_.dtype(body.arguments[0])});
     const Operand end = context_.scalars.get(op.operands[1]);
     f_.set(index, context_.scalars.get(op.operands[0]));
-    f_.repeat([&] { return arithmetic(f_, Opcode::less, {f_.get(index), end}, DType::boolean); },
-              [&] {
-                bind(body.arguments[0], index);
-                bind(std::span(body.arguments).subspan(1), homes);
-                emit_yielding(body, homes);
-                f_.set(index, f_.binary("add", f_.get(index), integer(1, index.type)));
-              });
+    const auto goes_on = [&] {
+      const Operand below = arithmetic(f_, Opcode::less, {f_.get(index), end}, DType::boolean);
+      return op.is_while ? f_.binary("and", below, f_.get(std::get<Variable>(homes[0]))) : below;
+    };
+    f_.repeat(goes_on, [&] {
+      bind(body.arguments[0], index);
+      bind(std::span(body.arguments).subspan(1), homes);
+      emit_yielding(body, homes);
+      f_.set(index, f_.binary("add", f_.get(index), integer(1, index.type)));
+      poll(context_, body);
+    });
     bind(op.results, homes);
   }
 
@@ -210,6 +226,7 @@ std::int64_t emit_grid(const ir::Kernel& kernel, const Op& grid, const Target& t
   function.count({{DType::i64}, "%first"}, {{DType::i64}, "%end"}, 1, [&](const Operand& program) {
     scalars.bind(body.arguments[0], function.convert("trunc", program, DType::u32));
     GridEmitter(context).emit(body);
+    poll(context, body);
   });
   if (context.uses_amx) release_amx(function);
   return context.buffers.bytes();

@@ -146,15 +146,45 @@ void copy(TileContext& context, const Buffer& to, const Buffer& from) {
   });
 }
 
-void emit_write(TileContext& context, const Op& write) {
+void emit_gather(TileContext& context, const Buffer& result, const Op& op) {
+  Function& f = context.f;
+  const Value tile = op.operands[0];
+  const ir::Shape shape = context.kernel.shape(tile);
+  const Buffer* stored = context.buffers.find(tile);
+  const Buffer source = stored != nullptr ? *stored : context.temporary(result.dtype, shape);
+  if (stored == nullptr) fill(context, source, tile);
+  sweep(context, false, result.shape, [&](Elements& elements, const Position& position) {
+    const Type offsets{DType::i32, context.lanes};
+    Operand inside = integer(1, offsets.with(DType::boolean));
+    const auto index = [&](Value value, int size) {
+      // As unsigned, a negative index is too large as well.
+      const DType wide = size_of(context.kernel.dtype(value)) == 8 ? DType::u64 : DType::u32;
+      const Operand x = arithmetic(f, Opcode::cast, {elements.spread(value, position)}, wide);
+      inside = f.binary("and", inside, f.compare("icmp ult", x, integer(size, x.type)));
+      return arithmetic(f, Opcode::cast, {x}, DType::i32);
+    };
+    const Operand row =
+        f.binary("mul", index(op.operands[1], shape.rows), integer(source.pitch, offsets));
+    const Operand offset = f.binary("add", row, index(op.operands[2], shape.columns));
+    const std::string pointers =
+        advance(f, source.pointer(f, integer(0), integer(0)), source.dtype, offset);
+    store(f, gather(f, offsets.with(source.dtype), pointers, inside),
+          result.pointer(f, position.row, position.column));
+  });
+}
+
+void emit_atomic(TileContext& context, const Op& write, const Buffer* old) {
   const ir::Shape shape = shape_of_access(context.kernel, write);
-  if (write.is_atomic) {
-    return for_each_index(context.f, shape.rows, [&](const Operand& row) {
-      for_each_index(context.f, shape.columns, [&](const Operand& column) {
-        Elements(context, false).write(write, {row, column});
-      });
+  for_each_index(context.f, shape.rows, [&](const Operand& row) {
+    for_each_index(context.f, shape.columns, [&](const Operand& column) {
+      Elements(context, false).update(write, {row, column}, old);
     });
-  }
+  });
+}
+
+void emit_write(TileContext& context, const Op& write) {
+  if (write.is_atomic) return emit_atomic(context, write, nullptr);
+  const ir::Shape shape = shape_of_access(context.kernel, write);
   with_fast_path(context, write, [&](bool is_whole) {
     sweep(context, is_whole, shape,
           [&](Elements& elements, const Position& position) { elements.write(write, position); });

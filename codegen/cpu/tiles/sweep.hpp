@@ -30,6 +30,10 @@ void fill(TileContext& context, const Buffer& buffer, const ir::Op& op);
 void fill(TileContext& context, const Buffer& buffer, ir::Value value);
 void copy(TileContext& context, const Buffer& to, const Buffer& from);
 
+void emit_gather(TileContext& context, const Buffer& result, const ir::Op& op);
+
 void emit_write(TileContext& context, const ir::Op& write);
+/// `old`, unless null, gets what the elements held.
+void emit_atomic(TileContext& context, const ir::Op& write, const Buffer* old);
 
 }  // namespace kiln::codegen::cpu

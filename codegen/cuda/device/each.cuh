@@ -28,8 +28,8 @@ struct __align__(sizeof(T) * count < 16 ? sizeof(T) * count : 16) Packet {
   typename Stored<T>::type lane[count];
 };
 
-// Lanes of 8 or 16 bits, as memory holds them. They stay in these words until the paths of packed
-// and other lanes have met, since each costs an instruction to take out.
+// Lanes of 8 or 16 bits, as memory holds them. They are in these words wherever the paths of packed
+// and other lanes part or meet, since each costs an instruction to put in or take out.
 template <class T, int count>
 using Words = Packet<u32, sizeof(T) * count / 4>;
 
@@ -66,14 +66,14 @@ INLINE Words<T, count> read_words(const char* base, const Lanes& lanes) {
 
 template <class T, int count>
 INLINE void write_packed(char* base, const Lanes& lanes, const T (&from)[count]) {
-  char* to = base + lanes.first * sizeof(T);
-  if constexpr (sizeof(T) < 4) {
-    *reinterpret_cast<Words<T, count>*>(to) = pack(from);
-  } else {
-    Packet<T, count> packet;
-    UNROLL for (int lane = 0; lane < count; ++lane) packet.lane[lane] = from[lane];
-    *reinterpret_cast<Packet<T, count>*>(to) = packet;
-  }
+  Packet<T, count> packet;
+  UNROLL for (int lane = 0; lane < count; ++lane) packet.lane[lane] = from[lane];
+  *reinterpret_cast<Packet<T, count>*>(base + lanes.first * sizeof(T)) = packet;
+}
+
+template <class T, int count>
+INLINE void write_words(char* base, const Lanes& lanes, const Words<T, count>& words) {
+  *reinterpret_cast<Words<T, count>*>(base + lanes.first * sizeof(T)) = words;
 }
 
 // sqrtf and / branch around rare operands, so that one lane's work cannot overlap the next one's.
@@ -99,24 +99,19 @@ INLINE void square_roots(f32 (&root)[count], const f32 (&x)[count]) {
 
 template <int count>
 INLINE void quotients(f32 (&quotient)[count], const f32 (&a)[count], const f32 (&b)[count]) {
-  // All magnitudes must lie between 2^-60 and 2^60. Multiplying is twice as fast as comparing.
+  // An overflow on the way leaves NaN. An underflow needs a tiny dividend, or leaves a tiny
+  // quotient.
   bool is_ordinary = true;
-  f32 squares = 0;
-  UNROLL for (int lane = 0; lane < count; ++lane) {
-    squares = fmaf(a[lane], a[lane], fmaf(b[lane], b[lane], squares));
-    is_ordinary &= (fabsf(a[lane]) > 0x1p-60f) & (fabsf(b[lane]) > 0x1p-60f);
-  }
-  if (!(is_ordinary && squares < 0x1p120f)) {
-    UNROLL for (int lane = 0; lane < count; ++lane) quotient[lane] = a[lane] / b[lane];
-    return;
-  }
   UNROLL for (int lane = 0; lane < count; ++lane) {
     f32 inverse;
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(b[lane]));
     inverse = fmaf(inverse, fmaf(-b[lane], inverse, 1), inverse);
     const f32 guess = a[lane] * inverse;
     quotient[lane] = fmaf(inverse, fmaf(-b[lane], guess, a[lane]), guess);
+    is_ordinary &= (fabsf(a[lane]) > 0x1p-100f) & (fabsf(quotient[lane]) > 0x1p-100f);
   }
+  if (is_ordinary) return;
+  UNROLL for (int lane = 0; lane < count; ++lane) quotient[lane] = a[lane] / b[lane];
 }
 
 // The last member of a list whose first block is not past this one.

@@ -133,3 +133,11 @@ template <class T>
 INLINE void write(char* base, i64 offset, bool mask, T value) {
   if (mask) reinterpret_cast<typename Stored<T>::type*>(base)[offset] = value;
 }
+
+template <class T>
+INLINE void add_atomically(char* base, i64 offset, bool mask, T value) {
+  if (mask) atomicAdd(reinterpret_cast<T*>(base) + offset, value);
+}
+INLINE void add_atomically(char* base, i64 offset, bool mask, i64 value) {
+  add_atomically(base, offset, mask, u64(value));
+}

@@ -1,7 +1,5 @@
-// Tiles in registers and in shared memory.
+// Tiles in registers.
 extern __shared__ __align__(1024) char shared[];
-
-INLINE u32 shared_address(int offset) { return u32(__cvta_generic_to_shared(shared)) + offset; }
 
 // Until the stream's earlier kernel has ended, and its writes are visible. Needs sm_90.
 INLINE void await_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
@@ -25,27 +23,73 @@ INLINE f32 fast_tanhf(f32 x) {
   return x;
 }
 
-// Which places of a tile a thread holds: see tiles/layout.hpp.
-template <int threads, int lanes, int run, bool is_accumulator>
-struct Layout {
+INLINE f32 fast_divide(f32 a, f32 b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// The first lane's value. It shows ptxas that a warp agrees.
+template <class T>
+INLINE T agreed(T x) {
+  return T(__shfl_sync(~0u, +x, 0));
+}
+
+// Which elements of a tile a thread holds: see schedule/layout.hpp.
+template <int threads, int across, int vector>
+struct BlockedLayout {
   int thread;
 
-  __device__ int row(int slot) const {
-    if (!is_accumulator) return slot * (threads / lanes) + thread / lanes;
-    return slot / 2 * (threads / 2) + slot % 2 * 8 + (thread / 32 * 16 + thread % 32 / 4);
+  __device__ int row(int slot) const { return slot * (threads / across) + thread / across; }
+  __device__ int past_first(int slot) const {
+    return slot / vector * (across * vector) + slot % vector;
   }
-  __device__ int past_first(int slot) const { return slot / run * (lanes * run) + slot % run; }
-  __device__ int column(int slot) const { return past_first(slot) + thread % lanes * run; }
+  __device__ int column(int slot) const { return past_first(slot) + thread % across * vector; }
 };
 
-// Bit c says whether start + column < limit, or <= limit, in an accumulator's column slot c.
+// `width` is the columns of each warp.
+template <int threads, int across>
+struct MmaLayout {
+  static constexpr int warps_across = across, down = threads / 32 / across, period = 16 * down;
+  int thread;
+
+  __device__ int first_row() const { return (across == 1 ? thread / 32 : thread / 32 % down) * 16; }
+  __device__ int first_column(int width) const {
+    return across == 1 ? 0 : thread / 32 / down * width;
+  }
+  __device__ int row(int slot) const {
+    return slot / 2 * period + slot % 2 * 8 + (first_row() + thread % 32 / 4);
+  }
+  __device__ int past_first(int slot) const { return slot / 2 * 8 + slot % 2; }
+  __device__ int column(int slot, int width = 0) const {
+    return past_first(slot) + (first_column(width) + thread % 4 * 2);
+  }
+  // Bit c says whether column slot c is among a tile's first `count` columns.
+  __device__ u32 slots_below(int count, int width) const {
+    const int own = maximum(count - column(0, width), 0);
+    u32 bits;
+    asm("bmsk.clamp.b32 %0, 0, %1;"
+        : "=r"(bits)
+        : "r"(minimum((own >> 3) * 2 + minimum(own & 7, 2), 32)));
+    return bits;
+  }
+};
+
+#define FOR_SLOTS(row_slots, column_slots, step) \
+  UNROLL for (int r = 0; r < row_slots; ++r) UNROLL for (int c = 0; c < column_slots; c += step)
+
+#define FOR_PART(row_slots, column_slots, step) \
+  UNROLL for (int r = 0; r < row_slots; ++r)    \
+      UNROLL for (int c = part; c < part + column_slots; c += step)
+
+template <class T, int size>
+INLINE void copy_registers(T (&to)[size], const T (&from)[size]) {
+  UNROLL for (int i = 0; i < size; ++i) to[i] = from[i];
+}
+
+// How many of a tile's columns have start + column < limit, or <= limit.
 template <bool or_equal>
-INLINE u32 columns_below(i32 start, i32 limit, int thread) {
-  const int count = limit < start ? 0 : minimum(u32(limit) - u32(start), 128u) + or_equal;
-  const int own = maximum(count - thread % 4 * 2, 0);
-  u32 bits;
-  asm("bmsk.clamp.b32 %0, 0, %1;" : "=r"(bits) : "r"((own >> 3) * 2 + minimum(own & 7, 2)));
-  return bits;
+INLINE int columns_before(i32 start, i32 limit) {
+  return limit < start ? 0 : minimum(u32(limit) - u32(start), 65536u) + or_equal;
 }
 
 // NVRTC would otherwise take the word apart, and test each part's bit.
@@ -54,45 +98,44 @@ INLINE bool has_bit(u32 bits, int bit) {
   return bits & 1u << bit;
 }
 
-// A tile in shared memory is panels of 128-byte rows, whose 16-byte pieces are swizzled so that
-// neither a row nor a column of them meets a bank twice.
-template <class T, int rows>
-INLINE int swizzled(int row, int column) {
-  const u32 byte = column * sizeof(T);
-  return byte / 128 * (rows * 128) + row * 128 + (byte % 128 ^ u32(row) % 8 * 16);
-}
-
-template <class T, int rows>
-INLINE T& shared_at(int tile, int row, int column) {
-  return *reinterpret_cast<T*>(shared + tile + swizzled<T, rows>(row, column));
-}
-
 template <int count, class T>
-INLINE void read_run(T* to, const char* base, i64 offset, bool mask) {
-  Packet<T, count> packet = {};
-  if (mask) packet = *reinterpret_cast<const Packet<T, count>*>(base + offset * sizeof(T));
+INLINE void read_vector(T* to, const char* base, i64 offset, bool mask) {
+  using Memory = Packet<typename Stored<T>::type, count>;
+  Memory packet = {};
+  if (mask) packet = *reinterpret_cast<const Memory*>(base + offset * sizeof(T));
   UNROLL for (int i = 0; i < count; ++i) to[i] = packet.lane[i];
 }
 
-template <int count, class T>
-INLINE void write_run(char* base, i64 offset, bool mask, const T (&from)[count]) {
-  Packet<T, count> packet;
-  UNROLL for (int i = 0; i < count; ++i) packet.lane[i] = from[i];
-  if (mask) *reinterpret_cast<Packet<T, count>*>(base + offset * sizeof(T)) = packet;
+// Where paths meet, NVRTC keeps each 16-bit element in a register of its own, unless they are
+// words.
+template <int count>
+INLINE void read_pairs(u32* to, const char* base, i64 offset, bool mask) {
+  read_vector<count / 2>(to, base + offset * 2, 0, mask);
+}
+template <class T, int size>
+INLINE void split_pairs(T (&to)[2 * size], const u32 (&pairs)[size]) {
+  UNROLL for (int i = 0; i < 2 * size; ++i) to[i] = T(pairs[i / 2] >> i % 2 * 16);
 }
 
-// The same, to global memory. NVRTC 13.0 stores a packet lane by lane after some arithmetic on its
-// address, such as a signed division's, so this names the instruction.
 template <int count, class T>
-INLINE void store_run(char* base, i64 offset, bool mask, const T (&from)[count]) {
+INLINE void write_vector(char* to, bool mask, const T (&from)[count]) {
+  Packet<T, count> packet;
+  UNROLL for (int i = 0; i < count; ++i) packet.lane[i] = from[i];
+  if (mask) *reinterpret_cast<Packet<T, count>*>(to) = packet;
+}
+
+// The same, to a tensor of `Element`s. NVRTC 13.0 stores a packet lane by lane after some
+// arithmetic on its address, such as a signed division's, so this names the instruction.
+template <class Element, int count, class T>
+INLINE void store_vector(char* base, i64 offset, bool mask, const T (&from)[count]) {
   constexpr int words = sizeof(from) / 4;
   if constexpr (words != 1 && words != 2 && words != 4) {
-    write_run(base, offset, mask, from);
+    write_vector(base + offset * sizeof(Element), mask, from);
   } else if (mask) {
     Packet<T, count> packet;
     UNROLL for (int i = 0; i < count; ++i) packet.lane[i] = from[i];
     const auto x = bitcast<Packet<u32, words>>(packet);
-    const u64 to = __cvta_generic_to_global(base + offset * sizeof(T));
+    const u64 to = __cvta_generic_to_global(base + offset * sizeof(Element));
     if constexpr (words == 1) {
       asm volatile("st.global.u32 [%0], %1;" ::"l"(to), "r"(x.lane[0]) : "memory");
     } else if constexpr (words == 2) {
@@ -106,12 +149,18 @@ INLINE void store_run(char* base, i64 offset, bool mask, const T (&from)[count])
   }
 }
 
-template <class T>
-INLINE void add_atomically(char* base, i64 offset, bool mask, T value) {
-  if (mask) atomicAdd(reinterpret_cast<T*>(base) + offset, value);
-}
-INLINE void add_atomically(char* base, i64 offset, bool mask, i64 value) {
-  add_atomically(base, offset, mask, u64(value));
+// Needs sm_90.
+template <class Element, int count>
+INLINE void add_vector(char* base, i64 offset, bool mask, const f32 (&x)[count]) {
+  if (!mask) return;
+  const u64 to = __cvta_generic_to_global(base + offset * 4);
+  if constexpr (count == 2) {
+    asm volatile("red.global.add.v2.f32 [%0], {%1,%2};" ::"l"(to), "f"(x[0]), "f"(x[1]) : "memory");
+  } else {
+    asm volatile("red.global.add.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(to), "f"(x[0]), "f"(x[1]),
+                 "f"(x[2]), "f"(x[3])
+                 : "memory");
+  }
 }
 
 // Element k of lane q of four changes places with element q of lane k.
@@ -128,43 +177,39 @@ INLINE void transpose_across_lanes(u32 (&x)[4], int thread) {
 }
 
 template <class T, int count, int chains, class Combine>
-INLINE void join_chains(T (&totals)[count], T (&parts)[count][chains], Combine combine) {
+INLINE void combine_chains(T (&totals)[count], T (&parts)[count][chains], Combine combine) {
   UNROLL for (int i = 0; i < count; ++i) {
     totals[i] = parts[i][0];
     UNROLL for (int k = 1; k < chains; ++k) totals[i] = combine(totals[i], parts[i][k]);
   }
 }
 
-// Joins what each run of `high` threads holds, keeping apart those that differ modulo `low`.
-template <int low, int high, int threads, class T, int count, class Combine>
-INLINE void join_threads(T (&x)[count], int thread, int buffer, Combine combine) {
-  UNROLL for (int span = low; span < high && span < 32; span *= 2) {
+// Combines what the lanes hold whose numbers differ only in the bits from `low` up to `high`.
+template <int low, int high, class T, int count, class Combine>
+INLINE void combine_lanes(T (&x)[count], Combine combine) {
+  UNROLL for (int span = low; span < high; span *= 2) {
     UNROLL for (int i = 0; i < count; ++i) x[i] =
         combine(x[i], T(__shfl_xor_sync(~0u, +x[i], span)));
   }
-  if constexpr (high > 32 && high > low) {
-    constexpr int kept = low < 32 ? low : 32, step = low / kept, group = high / 32;
-    T(*of_warp)[threads / 32][kept] = reinterpret_cast<T(*)[threads / 32][kept]>(shared + buffer);
-    const int warp = thread / 32, lane = thread % 32;
-    sync_threads<threads>();
-    UNROLL for (int i = 0; i < count; ++i) {
-      if (lane < kept) of_warp[i][warp][lane] = x[i];
-    }
-    sync_threads<threads>();
-    const int first = warp / group * group + warp % step;
-    UNROLL for (int i = 0; i < count; ++i) {
-      x[i] = of_warp[i][first][lane % kept];
-      UNROLL for (int w = step; w < group; w += step) x[i] =
-          combine(x[i], of_warp[i][first + w][lane % kept]);
-    }
-  }
 }
 
-template <int size>
-INLINE bool warp_has_only(const f32 (&x)[size], f32 value) {
-  bool holds = true;
-  UNROLL for (int i = 0; i < size; ++i) holds &= x[i] == value;
-  return __all_sync(~0u, holds);
+// After that, combines what `warps` warps hold that lie `stride` apart.
+template <int low, int high, int stride, int warps, int threads, class T, int count, class Combine>
+INLINE void combine_warps(T (&x)[count], int thread, int buffer, Combine combine) {
+  constexpr int kinds = 32 / (high / low);
+  T(*of_warp)[threads / 32][kinds] = reinterpret_cast<T(*)[threads / 32][kinds]>(shared + buffer);
+  const int warp = thread / 32, lane = thread % 32, kind = lane % low + lane / high * low;
+  sync_threads<threads>();
+  UNROLL for (int i = 0; i < count; ++i) {
+    if (lane % high < low) of_warp[i][warp][kind] = x[i];
+  }
+  sync_threads<threads>();
+  const int first = warp - warp / stride % warps * stride;
+  UNROLL for (int i = 0; i < count; ++i) {
+    x[i] = of_warp[i][first][kind];
+    UNROLL for (int w = 1; w < warps; ++w) x[i] =
+        combine(x[i], of_warp[i][first + w * stride][kind]);
+  }
 }
 
 INLINE u32 pair(u16 low, u16 high) { return low | u32(high) << 16; }
@@ -178,38 +223,3 @@ INLINE u32 nearest_pair_bf16(f32 low, f32 high) {
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
   return both;
 }
-
-// Puts a 16-bit tile that is held two columns to a register into shared memory.
-template <bool has_stmatrix, int rows, int columns, int threads, int size>
-INLINE void store_pairs(int tile, const u32 (&pairs)[size], int thread) {
-  constexpr int across = columns / 8;
-  const int own = has_stmatrix
-                      ? swizzled<u16, rows>(thread / 32 * 16 + thread % 16, thread % 32 / 16 * 8)
-                      : swizzled<u16, rows>(thread / 32 * 16 + thread % 32 / 4, thread % 4 * 2);
-  UNROLL for (int band = 0; band < size / across / 2; ++band) {
-    UNROLL for (int c = 0; c < across; c += has_stmatrix ? 2 : 1) {
-      const u32* from = pairs + 2 * band * across + c;
-      const int to = tile + (c / 8 * rows + band * (threads / 2)) * 128 + (own ^ c % 8 * 16);
-      if constexpr (has_stmatrix) {
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(
-                         shared_address(to)),
-                     "r"(from[0]), "r"(from[across]), "r"(from[1]), "r"(from[across + 1])
-                     : "memory");
-      } else {
-        *reinterpret_cast<u32*>(shared + to) = from[0];
-        *reinterpret_cast<u32*>(shared + to + 8 * 128) = from[across];
-      }
-    }
-  }
-}
-
-// An operand of `dot` in shared memory: a tile of `rows` rows at `offset`, or its transpose.
-template <int stored_rows, bool is_transposed>
-struct InShared {
-  static constexpr int rows = stored_rows;
-  static constexpr bool transposed = is_transposed;
-  int offset;
-};
-
-#define FOR_PLACES(row_slots, column_slots, run) \
-  UNROLL for (int r = 0; r < row_slots; ++r) UNROLL for (int c = 0; c < column_slots; c += run)

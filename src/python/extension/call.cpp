@@ -6,8 +6,10 @@
 #include <memory>
 
 #include "src/python/extension/dlpack.hpp"
+#include "src/python/extension/owners.hpp"
 #include "src/python/extension/refusal.hpp"
 #include "src/python/extension/workspace.hpp"
+#include "src/signature/device.hpp"
 
 namespace kiln::python {
 namespace {
@@ -25,24 +27,13 @@ bool is_list(nb::handle object) {
   return PyList_Check(object.ptr()) || PyTuple_Check(object.ptr());
 }
 
-// These run for every tensor, so they use Python's own API: nanobind's wrappers cost more.
-
-/// Consumes the result of a call into Python, which is null if that raised.
-bool is_true(PyObject* result) {
-  if (result == nullptr) throw nb::python_error();
-  const bool answer = result == Py_True;
-  Py_DECREF(result);
-  return answer;
-}
-
 bool holds(nb::handle predicate, nb::handle object) {
   PyObject* const argument = object.ptr();
   return is_true(PyObject_Vectorcall(predicate.ptr(), &argument, 1, nullptr));
 }
 
-bool requires_grad(nb::handle tensor) {
-  static PyObject* const name = PyUnicode_InternFromString("requires_grad");
-  return is_true(PyObject_GetAttr(tensor.ptr(), name));
+bool has(nb::handle descriptor, nb::handle object) {
+  return is_true(Py_TYPE(descriptor.ptr())->tp_descr_get(descriptor.ptr(), object.ptr(), nullptr));
 }
 
 std::span<PyObject* const> items_of(nb::handle tuple) {
@@ -61,6 +52,21 @@ void call_with_tuple(nb::handle function, std::span<PyObject* const> items) {
   Py_DECREF(result);
 }
 
+/// A view of a torch tensor with no memory, such as a ZeroTensor, has its offset for an address.
+/// That is low, but so is the heap of some Pythons, so low addresses that are real are remembered.
+bool is_offset_from_null(const Tensor& tensor, nb::handle object, const Framework& framework) {
+  constexpr std::uintptr_t beyond_any_offset = std::uintptr_t{1} << 40;
+  static std::array<std::uintptr_t, 4096> real{};
+  const auto address = reinterpret_cast<std::uintptr_t>(tensor.data());
+  if (address >= beyond_any_offset || framework.storage_offset.is_none()) return false;
+  std::uintptr_t& remembered = real[address / 64 % real.size()];
+  if (remembered == address || tensor.size() == 0) return false;
+  if (nb::cast<std::size_t>(framework.storage_offset(object)) * size_of(tensor.dtype()) == address)
+    return true;
+  remembered = address;
+  return false;
+}
+
 std::string first_line_of(const nb::python_error& error) {
   const std::string text = nb::str(error.value()).c_str();
   return text.substr(0, text.find('\n'));
@@ -74,6 +80,7 @@ Call::Call(const Kernel& kernel, nb::handle positional, nb::handle named)
   const auto parameters =
       std::span(kernel_.ir().parameters).first(kernel_.ir().declared_parameters());
   arguments_.reserve(parameters.size());
+  participants_.reserve(1);
   for (const nb::handle object : items_of(positional)) {
     const std::size_t index = arguments_.size();
     add({}, index < parameters.size() ? &parameters[index] : nullptr, object);
@@ -90,28 +97,41 @@ Call::Call(const Kernel& kernel, nb::handle positional, nb::handle named)
 }
 
 void Call::run() {
-  if (allocator_ != nullptr) {
-    Workspace workspace(*allocator_, gpu_.value_or(0));
-    const nb::gil_scoped_release released;
+  try {
+    launch();
+  } catch (const nb::python_error&) {
+    // A kernel that is interrupted has written some elements.
+    mark_written();
+    throw;
+  }
+  if (!launch_owners_.empty())
+    keep_until_done(launch_owners_, kernel_.engine().devices.open(gpu_.value()), stream_);
+  mark_written();
+}
+
+void Call::launch() {
+  if (allocator_ == nullptr) return run_interruptibly([&] { kernel_.run(arguments_, {stream_}); });
+  Workspace workspace(*allocator_, gpu_.value());
+  run_interruptibly([&] {
     kernel_.run(arguments_, {stream_},
                 [&](std::size_t bytes) { return workspace.allocate(bytes); });
-  } else {
-    const nb::gil_scoped_release released;
-    kernel_.run(arguments_, {stream_});
-  }
+  });
+}
+
+void Call::mark_written() const {
   for (const Participant& owner : participants_) {
     if (!owner.written.empty()) call_with_tuple(owner.framework->mark_written, owner.written);
   }
 }
 
 void Call::prepare() {
-  const nb::gil_scoped_release released;
-  kernel_.prepare(arguments_);
+  run_interruptibly([&] { kernel_.prepare(arguments_); });
 }
 
 Tuning Call::tune() {
-  const nb::gil_scoped_release released;
-  return kernel_.tune(arguments_);
+  Tuning result;
+  run_interruptibly([&] { result = kernel_.tune(arguments_); });
+  return result;
 }
 
 void Call::add(std::string_view name, const ir::Parameter* parameter, nb::handle object) {
@@ -176,8 +196,12 @@ Value Call::read_integer(nb::handle object) {
 Value Call::read_tensor(const ir::Parameter& parameter, nb::handle object,
                         const Framework& framework) {
   Participant& owner = participant(framework);
+  if (owner.may_be_in_mode) [[unlikely]] {
+    if (const nb::object problem = framework.obstacle(object); !problem.is_none())
+      throw Refusal{std::string(text_of(problem))};
+  }
   // An exporter would drop the graph, or the pending sign, without a word.
-  if (owner.records_gradients && requires_grad(object)) {
+  if (owner.records_gradients && has(framework.requires_grad, object)) {
     throw Refusal{
         "requires a gradient, which this call would lose; detach it, use torch.no_grad(), or pair "
         "a backward kernel with kiln.torch.differentiable"};
@@ -188,11 +212,18 @@ Value Call::read_tensor(const ir::Parameter& parameter, nb::handle object,
   // Built in place, since a tensor is large.
   const Tensor& tensor =
       *new (arena_.allocate(sizeof(Tensor), alignof(Tensor))) Tensor(borrow(object, framework));
-  if (tensor.device().kind == Device::Kind::cuda) {
+  if (is_offset_from_null(tensor, object, framework)) {
+    throw Refusal{"has no data: it is a view of a ZeroTensor, or of storage that was freed"};
+  }
+  if (!signature::is_host(tensor.device())) {
     if (parameter.kind == ir::Parameter::Kind::constant && tensor.rank() == 0) {
       return read_item(parameter, object.attr("item")());
     }
-    join_stream(owner, tensor.device().index);
+    join_stream(owner, tensor.device());
+    if (!framework.frees_in_stream_order) {
+      // A capsule holds the memory even if its array is deleted or donated.
+      launch_owners_.push_back(framework.exchange != nullptr ? nb::borrow(object) : owners_.back());
+    }
   }
   if (parameter.is_written && !framework.mark_written.is_none())
     owner.written.push_back(object.ptr());
@@ -229,17 +260,17 @@ Call::Participant& Call::participant(const Framework& framework) {
   if (found != participants_.end()) return *found;
   const bool records = !framework.is_grad_enabled.is_none() &&
                        is_true(PyObject_CallNoArgs(framework.is_grad_enabled.ptr()));
-  Participant& owner = participants_.emplace_back(
-      Participant{&framework, records, std::pmr::vector<PyObject*>(&arena_)});
+  Participant& owner = participants_.emplace_back(Participant{
+      &framework, records, framework.may_be_in_mode(), std::pmr::vector<PyObject*>(&arena_)});
   owner.written.reserve(arguments_.capacity());
   return owner;
 }
 
-void Call::join_stream(Participant& owner, int device) {
+void Call::join_stream(Participant& owner, Device device) {
   // The signature builder refuses a second device, and names both.
   if (owner.has_given_stream || gpu_.value_or(device) != device) return;
   owner.has_given_stream = true;
-  void* const stream = owner.framework->stream_on(device);
+  void* const stream = owner.framework->stream_on(device.index);
   if (gpu_ && stream != stream_) {
     throw Refusal{
         "belongs to another framework than the tensors before it, and the two have different "
@@ -247,7 +278,8 @@ void Call::join_stream(Participant& owner, int device) {
   }
   gpu_ = device;
   stream_ = stream;
-  if (allocator_ == nullptr) allocator_ = owner.framework->exchange;
+  if (allocator_ == nullptr && owner.framework->frees_in_stream_order)
+    allocator_ = owner.framework->exchange;
 }
 
 }  // namespace kiln::python

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "src/python/extension/framework.hpp"
+#include "src/python/extension/gil.hpp"
 #include "src/runtime/loaded_kernel.hpp"
 
 namespace kiln::python {
@@ -20,7 +21,7 @@ class Call {
   /// `positional` is a tuple that outlives the call. `named` is a dict, or null.
   Call(const Kernel& kernel, nanobind::handle positional, nanobind::handle named);
 
-  /// All release the GIL.
+  /// All release the GIL, and end early if a signal's handler raises.
   void run();
   void prepare();
   Tuning tune();
@@ -29,11 +30,13 @@ class Call {
   /// A framework that has tensors in this call.
   struct Participant {
     const Framework* framework;
-    bool records_gradients;
+    bool records_gradients, may_be_in_mode;
     std::pmr::vector<PyObject*> written;
     bool has_given_stream = false;
   };
 
+  void launch();
+  void mark_written() const;
   void add(std::string_view name, const ir::Parameter* parameter, nanobind::handle object);
   Value read_list(const ir::Parameter& parameter, nanobind::handle list);
   Value read(const ir::Parameter& parameter, nanobind::handle object,
@@ -46,8 +49,9 @@ class Call {
   Value unsupported(nanobind::handle object);
   const TypeInfo& type_of(nanobind::handle object);
   Participant& participant(const Framework& framework);
-  void join_stream(Participant& owner, int device);
+  void join_stream(Participant& owner, Device device);
 
+  InsideKiln inside_;
   runtime::LoadedKernel& kernel_;
   // Enough for a call without lists to stay off the heap.
   std::array<std::byte, 8192> buffer_;
@@ -56,12 +60,14 @@ class Call {
   std::pmr::vector<Participant> participants_{&arena_};
   /// What the arguments borrow from, which another thread could drop while the GIL is released.
   std::pmr::vector<nanobind::object> owners_{&arena_};
+  /// Those of GPU memory that must last until the kernel has ended.
+  std::pmr::vector<nanobind::object> launch_owners_{&arena_};
 
   // Neighbouring arguments, and the members of a list, mostly have one type.
   PyTypeObject* last_type_ = nullptr;
   const TypeInfo* last_type_info_ = nullptr;
 
-  std::optional<int> gpu_;
+  std::optional<Device> gpu_;
   void* stream_ = nullptr;
   const DLPackExchangeAPI* allocator_ = nullptr;
 };

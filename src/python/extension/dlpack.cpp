@@ -92,4 +92,8 @@ Tensor tensor_in(nanobind::handle capsule) {
   return (managed->flags & unwritable) != 0 ? tensor.read_only() : tensor;
 }
 
+DLDevice to_dlpack(Device device) {
+  return {device.kind == Device::Kind::cuda ? kDLCUDA : kDLCPU, device.index};
+}
+
 }  // namespace kiln::python

@@ -1,4 +1,4 @@
-// DLPack's description of a tensor, as Kiln's. Both functions throw Refusal.
+// DLPack's description of a tensor, as Kiln's. What Kiln cannot take is a Refusal.
 #pragma once
 
 #include <dlpack/dlpack.h>
@@ -12,5 +12,7 @@ Tensor tensor_of(const DLTensor& exported);
 
 /// Leaves the capsule unconsumed, so it keeps the memory for as long as it lives.
 Tensor tensor_in(nanobind::handle capsule);
+
+DLDevice to_dlpack(Device device);
 
 }  // namespace kiln::python

@@ -1,5 +1,6 @@
 #include "src/python/extension/framework.hpp"
 
+#include <algorithm>
 #include <bit>
 #include <unordered_map>
 
@@ -45,10 +46,37 @@ Framework::Framework(nb::handle description)
     : exchange(exchange_in(description.attr("exchange_api"))),
       export_tensor(description.attr("export")),
       current_stream(description.attr("current_stream")),
+      requires_grad(description.attr("requires_grad")),
       is_grad_enabled(description.attr("is_grad_enabled")),
       is_negated(description.attr("is_negated")),
+      storage_offset(description.attr("storage_offset")),
       mark_written(description.attr("mark_written")),
-      is_immutable(nb::cast<bool>(description.attr("is_immutable"))) {}
+      obstacle(description.attr("obstacle")),
+      is_immutable(nb::cast<bool>(description.attr("is_immutable"))),
+      frees_in_stream_order(nb::cast<bool>(description.attr("frees_in_stream_order"))),
+      is_tracing_(description.attr("is_tracing")) {
+  for (const nb::handle flag : description.attr("mode_flags"))
+    mode_flags_.push_back({flag[0].attr("__dict__"), flag[1], flag[2]});
+}
+
+// Every call asks, and going straight to the entry costs a quarter of what hashing does.
+bool Framework::Flag::is_set() const {
+  PyObject* key = nullptr;
+  PyObject* value = nullptr;
+  Py_ssize_t next = position;
+  if (PyDict_Next(globals.ptr(), &next, &key, &value) != 0 && key == name.ptr())
+    return value != ordinary.ptr();
+  for (position = next = 0; PyDict_Next(globals.ptr(), &next, &key, &value) != 0; position = next) {
+    if (key == name.ptr()) return value != ordinary.ptr();
+  }
+  // Another version of the framework has no such flag, so any call may be in its mode.
+  return true;
+}
+
+bool Framework::may_be_in_mode() const {
+  if (std::ranges::any_of(mode_flags_, &Flag::is_set)) return true;
+  return !is_tracing_.is_none() && is_true(PyObject_CallNoArgs(is_tracing_.ptr()));
+}
 
 void* Framework::stream_on(int device) const {
   void* stream = nullptr;

@@ -6,8 +6,18 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 namespace kiln::python {
+
+/// Consumes the result of a call into Python, which is null if that raised. What runs for every
+/// tensor uses Python's own API, since nanobind's wrappers cost more.
+inline bool is_true(PyObject* result) {
+  if (result == nullptr) throw nanobind::python_error();
+  const bool answer = result == Py_True;
+  Py_DECREF(result);
+  return answer;
+}
 
 /// The library that owns a type of tensor. Each callable is None where the library needs none.
 struct Framework {
@@ -16,10 +26,32 @@ struct Framework {
   /// Null where the type lacks DLPack's C exchange API. `export_tensor` then serves.
   const DLPackExchangeAPI* exchange = nullptr;
   nanobind::object export_tensor, current_stream;
-  nanobind::object is_grad_enabled, is_negated, mark_written;
+  /// A descriptor, which is quicker to ask than the tensor.
+  nanobind::object requires_grad;
+  nanobind::object is_grad_enabled, is_negated, storage_offset, mark_written;
+  /// Says why a tensor cannot be used in the present mode, or gives None.
+  nanobind::object obstacle;
   bool is_immutable;
+  /// Whether its allocator waits for the launches on `stream_on` before it reuses memory.
+  bool frees_in_stream_order;
 
   [[nodiscard]] void* stream_on(int device) const;
+  /// Whether a tracer, or another mode that a call would slip past, may be active. It is cheap, and
+  /// only if it says so is `obstacle` worth asking.
+  [[nodiscard]] bool may_be_in_mode() const;
+
+ private:
+  /// A module's global, and the value that it has outside any mode.
+  struct Flag {
+    nanobind::object globals, name, ordinary;
+    /// Where in the dict it was last found.
+    mutable Py_ssize_t position = 0;
+
+    [[nodiscard]] bool is_set() const;
+  };
+
+  std::vector<Flag> mode_flags_;
+  nanobind::object is_tracing_;
 };
 
 struct TypeInfo {

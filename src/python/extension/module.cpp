@@ -6,6 +6,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include <array>
+#include <cstdio>
 #include <cstring>
 #include <exception>
 #include <new>
@@ -18,6 +19,7 @@
 #include "src/python/extension/rules.hpp"
 #include "src/python/extension/sparse.hpp"
 #include "src/python/extension/xla.hpp"
+#include "src/runtime/cpu/float_environment.hpp"
 #include "src/runtime/deploy/kernel_text.hpp"
 #include "src/runtime/loaded_kernel.hpp"
 #include "src/runtime/options.hpp"
@@ -33,9 +35,11 @@ struct Process {
   Options options = Options::from_environment();
   std::optional<Runtime> runtime;
   bool has_kernels = false;
+  static inline bool is_made = false;
 
   static Process& get() {
     static Process& instance = *new Process;
+    is_made = true;
     return instance;
   }
 };
@@ -145,6 +149,19 @@ nb::dict stats() {
   return result;
 }
 
+void check() {
+  if (const std::optional<Runtime>& made = Process::get().runtime) made->check();
+}
+
+/// The runtime is never destroyed, so it does not say this itself.
+void warn_of_unraised_failure() {
+  try {
+    if (Process::is_made) check();
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "kiln: warning: %s\n", error.what());
+  }
+}
+
 nb::dict tune(const Kernel& kernel, const nb::args& positional, const nb::kwargs& named) {
   const Tuning tuning = Call(kernel, positional, named).tune();
   nb::dict result;
@@ -156,13 +173,14 @@ nb::dict tune(const Kernel& kernel, const nb::args& positional, const nb::kwargs
 
 std::string reference_to(const Kernel& kernel) {
   const ir::Kernel& code = runtime::Access::of(kernel).ir();
-  return runtime::deploy::KernelText::of(code, kernels::module_text).reference();
+  return runtime::deploy::lasting_name(code, kernels::module_text);
 }
 
 void define(nb::module_& core) {
   // Modules keep kernels in globals, which Python need not clear before it exits.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
+  InsideKiln::watch_for_exit();
 
   static const std::array<PyType_Slot, 2> slots{
       {{Py_tp_call, reinterpret_cast<void*>(call_kernel)}, {0, nullptr}}};
@@ -174,6 +192,12 @@ void define(nb::module_& core) {
       // A kernel never changes.
       .def("__copy__", [](nb::object self) { return self; })
       .def("__deepcopy__", [](nb::object self, nb::handle /*memo*/) { return self; })
+      .def("_derivative",
+           [](const Kernel& kernel) {
+             const runtime::cpu::FloatEnvironment ieee;
+             return runtime::Access::wrap(runtime(),
+                                          ir::derivative_of(runtime::Access::of(kernel).ir()));
+           })
       .def_prop_ro("_name", &Kernel::name)
       .def_prop_ro("_reference", reference_to)
       .def_prop_ro("_parameters", parameters_of);
@@ -189,6 +213,8 @@ void define(nb::module_& core) {
   define_rules(core);
   core.def("xla_handler", [](bool is_for_gpu) { return xla_handler(runtime(), is_for_gpu); });
   core.def("stats", stats);
+  core.def("check", check);
+  Py_AtExit(warn_of_unraised_failure);
   core.def("version", version);
   define_sparse(core);
 }

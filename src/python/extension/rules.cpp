@@ -18,11 +18,13 @@ struct HeldNode {
   optim::NodePointer node;
 };
 
-/// kiln.optim has made every number a float, and named each dtype as Kiln does.
+/// kiln.optim has made every number a float, and named each dtype as Kiln does. An int is the id of
+/// what it supplies, and an int in a tuple that of a deferred number.
 optim::Setting setting_from(nb::handle value) {
   if (nb::isinstance<nb::bool_>(value)) return nb::cast<bool>(value);
   if (nb::isinstance<nb::float_>(value)) return nb::cast<double>(value);
   if (nb::isinstance<nb::int_>(value)) return optim::Supplied{nb::cast<std::int64_t>(value)};
+  if (nb::isinstance<nb::tuple>(value)) return optim::Deferred{nb::cast<std::int64_t>(value[0])};
   if (nb::isinstance<nb::str>(value))
     return ir::dtype_named(nb::cast<std::string_view>(value)).value_or(DType::boolean);
   return nb::cast<HeldNode>(value).node;
@@ -39,32 +41,57 @@ HeldNode node_from(std::string_view name, const nb::dict& given, const nb::list&
 }
 
 nb::tuple fields_of(const optim::State& state) {
-  return nb::make_tuple(state.name, state.is_scalar, state.dtype ? name_of(*state.dtype) : "",
-                        state.initial, state.starts_as_parameter, state.is_accumulator);
+  constexpr std::array shapes{"scalar", "member_scalar", "tensor"};
+  constexpr std::array roles{"plain",  "weights",     "squares",      "accumulator",
+                             "report", "noise_count", "missed_steps", "round_is_empty"};
+  const auto dtype_for = [state](std::string_view parameter, std::string_view option) {
+    return name_of(
+        state.dtype_for(ir::dtype_named(parameter).value_or(DType::f32), ir::dtype_named(option)));
+  };
+  return nb::make_tuple(state.name, shapes[static_cast<std::size_t>(state.shape)],
+                        roles[static_cast<std::size_t>(state.role)],
+                        state.dtype ? name_of(*state.dtype) : "", nb::cpp_function(dtype_for),
+                        state.initial, state.counter);
 }
 
 nb::tuple fields_of(const optim::Input& input) {
   constexpr std::array kinds{"number", "member_number", "mask", "schedule"};
-  const auto* supplied = std::get_if<optim::Supplied>(&input.value);
-  return nb::make_tuple(
-      input.name, kinds[static_cast<std::size_t>(input.kind)], input.setting,
-      supplied != nullptr ? nb::cast(supplied->id) : nb::cast(std::get<double>(input.value)),
-      input.counter);
+  const char* kind = kinds[static_cast<std::size_t>(input.kind)];
+  nb::object value;
+  if (const auto* supplied = std::get_if<optim::Supplied>(&input.value)) {
+    value = nb::cast(supplied->id);
+  } else if (const auto* deferred = std::get_if<optim::Deferred>(&input.value)) {
+    kind = "deferred";
+    value = nb::cast(deferred->id);
+  } else {
+    value = nb::cast(std::get<double>(input.value));
+  }
+  const optim::Range& range = input.range;
+  return nb::make_tuple(input.name, kind, input.setting, value, input.counter, input.group_key,
+                        nb::make_tuple(range.wording, range.lowest, range.highest), input.is_scale);
 }
 
-nb::tuple composition_of(const HeldNode& rule, bool gives_updates, bool is_sharded,
-                         bool rounds_stochastically) {
+nb::tuple composition_of(const HeldNode& rule, const nb::dict& usage) {
+  const auto flag = [&](const char* name) { return nb::cast<bool>(usage[name]); };
   const auto [layout, texts] =
-      optim::compose(*rule.node, {gives_updates, is_sharded, rounds_stochastically});
+      optim::compose(*rule.node, {.gives_updates = flag("gives_updates"),
+                                  .is_sharded = flag("is_sharded"),
+                                  .rounds_stochastically = flag("rounds_stochastically"),
+                                  .is_wide = flag("is_wide"),
+                                  .has_narrow_state = flag("has_narrow_state"),
+                                  .has_groups = flag("has_groups"),
+                                  .keeps_idle_state = flag("keeps_idle_state")});
   nb::list kernels;
   nb::list state;
   nb::list inputs;
   nb::list sums;
+  nb::dict group;
   for (const std::string& text : texts) kernels.append(text);
   for (const optim::State& one : layout.state) state.append(fields_of(one));
   for (const optim::Input& one : layout.inputs) inputs.append(fields_of(one));
   for (const int count : layout.sums) sums.append(count);
-  return nb::make_tuple(kernels, state, inputs, sums);
+  for (const auto& [key, value] : layout.group) group[key.c_str()] = value;
+  return nb::make_tuple(kernels, state, inputs, sums, group);
 }
 
 }  // namespace

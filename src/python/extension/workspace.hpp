@@ -4,13 +4,16 @@
 
 #include <cstddef>
 
+#include "kiln/tensor.hpp"
+
 namespace kiln::python {
 
 /// GPU memory for one call, from a framework's allocator. That allocator reuses memory in the
 /// order of its current stream, and keeps it for a graph that is being captured.
 class Workspace {
  public:
-  Workspace(const DLPackExchangeAPI& exchange, int device) : exchange_(exchange), device_(device) {}
+  Workspace(const DLPackExchangeAPI& exchange, Device device)
+      : exchange_(exchange), device_(device) {}
   Workspace(const Workspace&) = delete;
   Workspace& operator=(const Workspace&) = delete;
   ~Workspace();
@@ -20,7 +23,7 @@ class Workspace {
 
  private:
   const DLPackExchangeAPI& exchange_;
-  int device_;
+  Device device_;
   DLManagedTensorVersioned* memory_ = nullptr;
 };
 

@@ -43,6 +43,7 @@ DType dtype_from_xla(XLA_FFI_DataType dtype) {
   switch (dtype) {
     case XLA_FFI_DataType_PRED: return DType::boolean;
     case XLA_FFI_DataType_S32: return DType::i32;
+    case XLA_FFI_DataType_F64: return DType::f64;
     case XLA_FFI_DataType_F16: return DType::f16;
     case XLA_FFI_DataType_BF16: return DType::bf16;
     case XLA_FFI_DataType_F32: return DType::f32;

@@ -19,6 +19,7 @@ __all__ = [
     "CompileError",
     "DeviceError",
     "Error",
+    "check",
     "configure",
     "kernel",
     "load",
@@ -75,6 +76,14 @@ def load(path: str | _os.PathLike[str], name: str | None = None) -> _core.Kernel
 def parse(text: str, name: str | None = None) -> _core.Kernel:
     """A kernel from text, which can import from the library but not from files."""
     return _core.parse(text, name or "")
+
+
+def check() -> None:
+    """Raises the ArgumentError of a `require` that a GPU has found to fail, as the next call would.
+
+    It waits for nothing, so synchronize first to cover a call that is still running.
+    """
+    _core.check()
 
 
 def stats() -> dict[str, int]:

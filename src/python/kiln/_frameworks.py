@@ -9,7 +9,10 @@ import reprlib
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
+
+from kiln import _tracing
 
 _DLPACK_GPUS = (2, 13)
 _LEGACY_STREAM = 1
@@ -31,10 +34,17 @@ class Framework:
     exchange_api: object = None
     export: Callable[[Any], object] = _export
     current_stream: Callable[[int], int] | None = None
+    requires_grad: object = None
     is_grad_enabled: Callable[[], bool] | None = None
     is_negated: Callable[[Any], bool] | None = None
+    storage_offset: Callable[[Any], int] | None = None
     mark_written: Callable[[list[Any]], None] | None = None
+    # `obstacle` is asked only if `is_tracing`, or if a module's global lacks its ordinary value.
+    obstacle: Callable[[Any], str | None] | None = None
+    is_tracing: Callable[[], bool] | None = None
+    mode_flags: tuple[tuple[ModuleType, str, object], ...] = ()
     is_immutable: bool = False
+    frees_in_stream_order: bool = False
 
 
 @functools.cache
@@ -45,9 +55,19 @@ def _torch() -> Framework:
         # Unlike Tensor.__dlpack__, this takes a parameter, and a tensor on any GPU.
         export=torch.utils.dlpack.to_dlpack,
         current_stream=lambda device: torch.cuda.current_stream(device).cuda_stream,
+        requires_grad=torch.Tensor.requires_grad,
         is_grad_enabled=torch.is_grad_enabled,
         is_negated=torch.Tensor.is_neg,
+        storage_offset=torch.Tensor.storage_offset,
         mark_written=torch._C._increment_version,
+        obstacle=_tracing.obstacle,
+        is_tracing=torch._C._is_tracing,
+        mode_flags=(
+            (torch.utils._python_dispatch, "_is_in_torch_dispatch_mode", False),
+            (torch.fx._symbolic_trace, "_is_fx_tracing_flag", False),
+            (torch.autograd.forward_ad, "_current_level", -1),
+        ),
+        frees_in_stream_order=True,
     )
 
 
@@ -57,6 +77,7 @@ def _cupy() -> Framework:
     return Framework(
         export=functools.partial(_export, stream=_NO_SYNCHRONIZATION),
         current_stream=lambda device: cupy.cuda.get_current_stream(device).ptr,
+        frees_in_stream_order=True,
     )
 
 
@@ -71,6 +92,8 @@ def classify(cls: Any) -> Framework | type | str | None:
         return bool
     if issubclass(cls, numbers.Real):
         return int if issubclass(cls, numbers.Integral) else float
+    if any(_derives_from(cls, module, name) for module, name in _tracing.STAND_INS):
+        return _tracing.left_out(f"is a {cls.__name__} of a torch tracer")
     if _derives_from(cls, "torch", "Tensor"):
         if cls.__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__:
             return (

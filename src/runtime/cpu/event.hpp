@@ -8,6 +8,8 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <ctime>
+#include <optional>
 
 namespace kiln::runtime::cpu {
 
@@ -19,14 +21,19 @@ class Event {
     if (state_.exchange(signalled) == sleeping) futex(&state_, FUTEX_WAKE_PRIVATE, 1);
   }
 
-  /// Returns after a signal, and clears it.
-  void wait() {
+  /// Returns true after a signal, and clears it. With a `timeout`, it may return false instead.
+  bool wait(std::optional<std::chrono::nanoseconds> timeout = std::nullopt) {
     spin();
     std::uint32_t expected = clear;
-    if (state_.compare_exchange_strong(expected, sleeping)) {
-      while (state_.load() == sleeping) futex(&state_, FUTEX_WAIT_PRIVATE, sleeping);
+    state_.compare_exchange_strong(expected, sleeping);
+    const auto nanoseconds = timeout.value_or(std::chrono::nanoseconds()).count();
+    const timespec limit{nanoseconds / std::nano::den, nanoseconds % std::nano::den};
+    while (state_.load() == sleeping) {
+      futex(&state_, FUTEX_WAIT_PRIVATE, sleeping, timeout ? &limit : nullptr);
+      if (timeout && state_.load() == sleeping) return false;
     }
     state_.exchange(clear);
+    return true;
   }
 
  private:
@@ -34,8 +41,9 @@ class Event {
   /// Long enough to bridge two launches, and about what falling asleep and waking would cost.
   static constexpr std::chrono::microseconds spin_time{50};
 
-  static void futex(void* word, int operation, std::uint32_t value) {
-    syscall(SYS_futex, word, operation, value, nullptr, nullptr, 0);
+  static void futex(void* word, int operation, std::uint32_t value,
+                    const timespec* timeout = nullptr) {
+    syscall(SYS_futex, word, operation, value, timeout, nullptr, 0);
   }
 
   void spin() const {

@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <csignal>
 #include <exception>
 #include <memory>
 #include <vector>
@@ -14,12 +13,13 @@
 #include "src/runtime/cpu/event.hpp"
 #include "src/runtime/cpu/float_environment.hpp"
 #include "src/runtime/cpu/limits.hpp"
+#include "src/runtime/cpu/thread.hpp"
+#include "src/runtime/interrupt.hpp"
 
 namespace kiln::runtime::cpu {
 namespace {
 
 constexpr std::size_t cache_line = 64;
-constexpr std::size_t stack_size = std::size_t{8} << 20;
 
 /// One call of parallel_for. It lives on the caller's stack.
 class Job {
@@ -44,6 +44,13 @@ class Job {
     return true;
   }
 
+  /// A worker's share.
+  void help() {
+    const Interrupt::Scope scope(interrupt_);
+    while (step()) {
+    }
+  }
+
   void join() { ++members_; }
 
   /// The job may be gone when this returns.
@@ -53,7 +60,10 @@ class Job {
 
   /// The caller's way to leave.
   void finish() {
-    if (--members_ > 0) finished_.wait();
+    if (--members_ > 0) {
+      // Only this thread can ask the host whether the workers should stop.
+      while (!finished_.wait(poll_interval)) should_stop();
+    }
     if (failure_) std::rethrow_exception(failure_);
   }
 
@@ -61,6 +71,7 @@ class Job {
   std::int64_t count_;
   std::int64_t threads_;
   Body body_;
+  Interrupt* interrupt_ = Interrupt::current();
   std::atomic_flag failed_;
   std::exception_ptr failure_;
   alignas(cache_line) std::atomic<std::int64_t> next_ = 0;
@@ -73,7 +84,8 @@ class alignas(cache_line) Worker {
   /// False if the worker is busy. One whose thread cannot start stays busy for good.
   bool offer(Job& job) {
     if (claimed_.load(std::memory_order_relaxed) || claimed_.exchange(true)) return false;
-    if (!started_ && !start()) return false;
+    if (!started_) started_ = start_thread(serve, this);
+    if (!started_) return false;
     job.join();
     offer_ = &job;
     wake_.signal();
@@ -101,29 +113,9 @@ class alignas(cache_line) Worker {
       self.wake_.wait();
       Job* job = self.offer_.exchange(nullptr);
       if (job == nullptr) continue;
-      while (job->step()) {
-      }
+      job->help();
       self.release(*job);
     }
-  }
-
-  bool start() {
-    // The host's signals belong on the host's threads, but a fault must reach its crash handler.
-    sigset_t blocked;
-    sigset_t previous;
-    sigfillset(&blocked);
-    for (const int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) sigdelset(&blocked, fault);
-    pthread_sigmask(SIG_SETMASK, &blocked, &previous);
-
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, stack_size);
-    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
-    pthread_t thread{};
-    started_ = pthread_create(&thread, &attributes, serve, this) == 0;
-    pthread_attr_destroy(&attributes);
-    pthread_sigmask(SIG_SETMASK, &previous, nullptr);
-    return started_;
   }
 
   std::atomic<bool> claimed_ = false;

@@ -27,9 +27,9 @@ class Body {
 
 /// Covers the items 0 to `count` - 1 once each, in contiguous runs, on at most `max_threads`
 /// threads (0 for all available), the caller's among them. Workers run in the default float
-/// environment; the caller sets its own. A call never waits for a worker that another call is
-/// using, and takes it on once it is free. If `body` throws, runs not yet begun are dropped and
-/// the first exception is rethrown here.
+/// environment; the caller sets its own. They share the caller's Interrupt. A call never waits for
+/// a worker that another call is using, and takes it on once it is free. If `body` throws, runs not
+/// yet begun are dropped and the first exception is rethrown here.
 void parallel_for(std::int64_t count, int max_threads, Body body);
 
 }  // namespace kiln::runtime::cpu

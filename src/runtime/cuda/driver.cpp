@@ -86,8 +86,10 @@ Unusable failure_to_start(const Driver& driver, CUresult result) {
 
 }  // namespace
 
+bool was_forked() { return forked_after_start.load(std::memory_order_relaxed); }
+
 void require_same_process() {
-  if (forked_after_start.load(std::memory_order_relaxed)) refuse_fork();
+  if (was_forked()) refuse_fork();
 }
 
 const Driver& Driver::open(const std::filesystem::path& override_path,
@@ -121,6 +123,7 @@ Driver::Driver(const codegen::SharedLibrary& library) : path_(library.path()) {
   }
   KILN_DRIVER_FUNCTIONS(KILN_BIND)
   library.bind(cuEventElapsedTime, "cuEventElapsedTime");
+  library.bind(get_capture_info, "cuStreamGetCaptureInfo_v2");
 
   if (const CUresult result = cuInit(0); result != CUDA_SUCCESS) {
     throw failure_to_start(*this, result);
@@ -145,9 +148,12 @@ void Driver::list_devices() {
     std::array<char, 256> name{};
     check(cuDeviceGetName(name.data(), name.size() - 1, info.handle), doing);
     info.name = name.data();
-    info.target = codegen::Target::for_gpu(attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
-                                           attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR));
+    info.target =
+        codegen::Target::for_gpu(attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+                                 attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+                                 attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN));
     info.multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+    info.has_memory_pools = attribute(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED) != 0;
   }
 }
 
@@ -187,6 +193,12 @@ CUmemoryPool Driver::pool(int index) const {
   cuMemPoolDestroy(made);
   check(result, doing);
   return shared;
+}
+
+bool Driver::is_capturing(CUstream stream) const {
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  check(cuStreamIsCapturing(stream, &status), "asking about the stream");
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
 void Driver::fail(CUresult result, std::string_view doing) const {

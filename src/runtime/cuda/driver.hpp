@@ -26,6 +26,7 @@
   X(cuDevicePrimaryCtxRetain)          \
   X(cuCtxGetCurrent)                   \
   X(cuCtxGetDevice)                    \
+  X(cuCtxGetId)                        \
   X(cuCtxPushCurrent)                  \
   X(cuCtxPopCurrent)                   \
   X(cuCtxSynchronize)                  \
@@ -33,6 +34,7 @@
   X(cuLibraryGetKernel)                \
   X(cuKernelGetFunction)               \
   X(cuKernelSetAttribute)              \
+  X(cuOccupancyMaxActiveClusters)      \
   X(cuLaunchKernel)                    \
   X(cuLaunchKernelEx)                  \
   X(cuMemAlloc)                        \
@@ -43,6 +45,8 @@
   X(cuMemAllocFromPoolAsync)           \
   X(cuMemFreeAsync)                    \
   X(cuMemGetInfo)                      \
+  X(cuMemHostRegister)                 \
+  X(cuMemHostGetDevicePointer)         \
   X(cuMemcpyHtoDAsync)                 \
   X(cuMemcpyDtoHAsync)                 \
   X(cuMemcpyDtoDAsync)                 \
@@ -51,6 +55,7 @@
   X(cuStreamCreate)                    \
   X(cuStreamDestroy)                   \
   X(cuStreamSynchronize)               \
+  X(cuStreamWaitEvent)                 \
   X(cuStreamIsCapturing)               \
   X(cuStreamBeginCapture)              \
   X(cuStreamEndCapture)                \
@@ -58,7 +63,10 @@
   X(cuEventCreate)                     \
   X(cuEventDestroy)                    \
   X(cuEventRecord)                     \
+  X(cuEventQuery)                      \
   X(cuEventSynchronize)                \
+  X(cuUserObjectCreate)                \
+  X(cuGraphRetainUserObject)           \
   X(cuGraphInstantiateWithFlags)       \
   X(cuGraphLaunch)                     \
   X(cuGraphDestroy)                    \
@@ -76,11 +84,14 @@ struct DeviceInfo {
   codegen::Target target;
   int multiprocessors = 0;
   CUdevice handle = 0;
+  bool has_memory_pools = false;
 };
 
 /// Throws DeviceError in a child that was forked after a Driver was opened. The driver's threads
 /// and locks do not survive a fork, so any call to it could hang.
 void require_same_process();
+/// Whether this is such a child.
+bool was_forked();
 
 class Driver {
  public:
@@ -99,6 +110,7 @@ class Driver {
   /// Kiln's own pool of the device's memory, which is made on first need and lives as long as the
   /// process. The device must be current.
   [[nodiscard]] CUmemoryPool pool(int index) const;
+  [[nodiscard]] bool is_capturing(CUstream stream) const;
 
   /// Throws DeviceError for a failure. `doing` reads like "launching lion".
   void check(CUresult result, std::string_view doing) const {
@@ -112,6 +124,9 @@ class Driver {
 #undef KILN_DECLARE
   /// Bound to its first version: the second, which cuda.h names, needs a 12.8 driver.
   decltype(&::cuEventElapsedTime) cuEventElapsedTime = nullptr;
+  /// cuStreamGetCaptureInfo_v2. The third version, which cuda.h names, needs a 12.3 driver.
+  CUresult (*get_capture_info)(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
+                               const CUgraphNode**, std::size_t*) = nullptr;
 
  private:
   friend class DeviceScope;

@@ -4,11 +4,15 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
 #include <limits>
+#include <span>
 #include <utility>
 
 #include "codegen/cuda/emit.hpp"
+#include "src/runtime/cuda/relaxed_capture.hpp"
+#include "src/runtime/cuda/workspace.hpp"
 
 namespace kiln::runtime::cuda {
 namespace {
@@ -16,53 +20,45 @@ namespace {
 constexpr std::int64_t most_blocks = std::numeric_limits<std::int32_t>::max();
 constexpr int first_to_capture_early_starts = 12030;
 
-/// Memory that is freed in stream order, which a graph can capture too.
-class StreamMemory {
- public:
-  StreamMemory(const Driver& driver, CUstream stream) : driver_(driver), stream_(stream) {}
-  StreamMemory(const StreamMemory&) = delete;
-  StreamMemory& operator=(const StreamMemory&) = delete;
-  ~StreamMemory() {
-    if (address_ != 0) driver_.cuMemFreeAsync(address_, stream_);
-  }
-
-  [[gnu::noinline]] void* allocate(std::size_t bytes, int device) {
-    driver_.check(driver_.cuMemAllocFromPoolAsync(&address_, bytes, driver_.pool(device), stream_),
-                  "allocating the workspace");
-    return reinterpret_cast<void*>(address_);
-  }
-
- private:
-  const Driver& driver_;
-  CUstream stream_;
-  CUdeviceptr address_ = 0;
-};
-
 std::uint64_t* gather(const std::vector<codegen::Word>& words, const std::uint64_t* record,
                       std::uint64_t* to) {
   for (const codegen::Word word : words) *to++ = record[word];
   return to;
 }
 
+/// A copy needs only the size of an element. Adding to a tensor needs its type.
+CUtensorMapDataType element_type(DType dtype) {
+  static constexpr std::array by_size{CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                                      CU_TENSOR_MAP_DATA_TYPE_UINT32,
+                                      CU_TENSOR_MAP_DATA_TYPE_UINT64};
+  return dtype == DType::f32 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32
+                             : by_size[std::countr_zero(size_of(dtype))];
+}
+
 // Inlined, its aligned locals would make every launch realign the stack.
-[[gnu::noinline]] std::uint64_t* encode(const Driver& driver, const codegen::TensorMapPlan& plan,
+[[gnu::noinline]] std::uint64_t* encode(const Driver& driver, CUstream stream,
+                                        const codegen::TensorMapPlan& plan,
                                         const std::uint64_t* record, std::uint64_t* to) {
   constexpr std::size_t most_axes = 5;
   constexpr std::array<cuuint32_t, most_axes> every_element{1, 1, 1, 1, 1};
   std::array<cuuint64_t, most_axes> extents{};
   std::array<cuuint64_t, most_axes> strides{};
+  const std::size_t element_size = size_of(plan.dtype);
+  const CUtensorMapDataType type = element_type(plan.dtype);
   cuuint64_t dense = 1;
   for (std::size_t axis = 0; axis < plan.box.size(); ++axis) {
     extents[axis] = record[plan.extents[axis]];
     const cuuint64_t stride = plan.strides.empty() ? dense : record[plan.strides[axis]];
-    strides[axis] = extents[axis] == 1 ? 16 : size_of(plan.dtype) * stride;
+    strides[axis] = extents[axis] == 1 ? 16 : element_size * stride;
     dense *= extents[axis];
   }
-  const CUtensorMapDataType type =
-      plan.dtype == DType::f32 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  // The driver cannot describe empty scratch. One element that is 0 reads the same.
+  if (dense == 0) {
+    extents.fill(1);
+    strides.fill(16);
+    driver.check(driver.cuMemsetD32Async(record[plan.address], 0, 4, stream), "clearing scratch");
+  }
   CUtensorMap map;
-  // The driver cannot describe empty scratch, and no box lies in it.
-  if (dense == 0) return to + sizeof map / sizeof *to;
   void* address = reinterpret_cast<void*>(record[plan.address]);
   driver.check(
       driver.cuTensorMapEncodeTiled(
@@ -78,11 +74,28 @@ std::int64_t blocks_of(const codegen::Launch& launch, const std::uint64_t* recor
   return launch.is_parallel() ? chunks_of(launch, record) : 1;
 }
 
+CUlaunchAttribute cluster_attribute(const codegen::Launch& launch) {
+  CUlaunchAttribute attribute{.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION};
+  attribute.value.clusterDim = {static_cast<unsigned>(launch.cluster_size), 1, 1};
+  return attribute;
+}
+
+CUlaunchConfig config_of(const codegen::Launch& launch, std::int64_t blocks, CUstream stream,
+                         std::span<CUlaunchAttribute> attributes) {
+  const auto grid = static_cast<unsigned>(blocks);
+  const auto threads = static_cast<unsigned>(launch.threads);
+  const auto bytes = static_cast<unsigned>(launch.local_bytes);
+  const auto count = static_cast<unsigned>(attributes.size());
+  return {grid, 1, 1, threads, 1, 1, bytes, stream, attributes.data(), count};
+}
+
 /// Lays parameters out as codegen/cuda/emit.hpp describes.
 class Launcher {
  public:
-  Launcher(const Driver& driver, CUstream stream, int processors, std::uint64_t* parameters)
-      : driver_(driver), stream_(stream), processors_(processors), parameters_(parameters) {}
+  Launcher(const Driver& driver, CUstream stream, std::uint64_t* parameters)
+      : driver_(driver), stream_(stream), parameters_(parameters) {}
+
+  void set_checking(const codegen::Checking& checking) { checking_ = checking; }
 
   void clear_counter(const Step& step) const {
     const std::uint64_t* record = step.records[0];
@@ -96,17 +109,18 @@ class Launcher {
     const codegen::Launch& launch = step.launch;
     std::int64_t blocks = blocks_of(launch, record);
     if (blocks == 0) return;
-    if (launch.is_persistent) blocks = std::min<std::int64_t>(blocks, processors_);
+    if (launch.is_persistent) blocks = std::min(blocks, step.function.resident_blocks);
     std::uint64_t* words = parameters_;
     for (const codegen::TensorMapPlan& map : launch.maps)
-      words = encode(driver_, map, record, words);
-    gather(launch.member, record, gather(launch.shared, record, words));
+      words = encode(driver_, stream_, map, record, words);
+    gather(launch.member, record, gather(launch.shared, record, put_checking(launch, words)));
     send(step, blocks);
   }
 
   [[gnu::noinline]] void list(const Step& step) {
     const codegen::Launch& launch = step.launch;
-    std::uint64_t* count = gather(launch.shared, step.records[0], parameters_);
+    std::uint64_t* count =
+        gather(launch.shared, step.records[0], put_checking(launch, parameters_));
     auto* first_blocks = reinterpret_cast<char*>(count + 1);
     std::uint64_t* members = count + 1 + launch.capacity / 2;
     std::int64_t blocks = 0;
@@ -129,25 +143,48 @@ class Launcher {
   [[nodiscard]] std::uint64_t launches() const { return launches_; }
 
  private:
+  std::uint64_t* put_checking(const codegen::Launch& launch, std::uint64_t* to) {
+    if (!launch.takes_checking) return to;
+    checking_.launch = &launch;
+    std::memcpy(to, &checking_, sizeof checking_);
+    return to + sizeof checking_ / sizeof *to;
+  }
+
   void send(const Step& step, std::int64_t blocks) {
     if (blocks == 0) return;
+    const codegen::Launch& launch = step.launch;
     void* parameters = parameters_;
-    auto* const function = static_cast<CUfunction>(step.function);
-    const auto grid = static_cast<unsigned>(blocks);
-    const auto threads = static_cast<unsigned>(step.launch.threads);
-    const auto bytes = static_cast<unsigned>(step.launch.local_bytes);
-    CUresult result = CUDA_SUCCESS;
-    if (step.launch.starts_early && driver_.version() >= first_to_capture_early_starts) {
-      CUlaunchAttribute early{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
-      early.value.programmaticStreamSerializationAllowed = 1;
-      const CUlaunchConfig config{grid, 1, 1, threads, 1, 1, bytes, stream_, &early, 1};
-      result = driver_.cuLaunchKernelEx(&config, function, &parameters, nullptr);
-    } else {
-      result = driver_.cuLaunchKernel(function, grid, 1, 1, threads, 1, 1, bytes, stream_,
-                                      &parameters, nullptr);
-    }
+    const CUresult result =
+        starts_early(launch) || launch.cluster_size > 1
+            ? send_with_attributes(step, blocks)
+            : driver_.cuLaunchKernel(
+                  static_cast<CUfunction>(step.function.handle), static_cast<unsigned>(blocks), 1,
+                  1, static_cast<unsigned>(launch.threads), 1, 1,
+                  static_cast<unsigned>(launch.local_bytes), stream_, &parameters, nullptr);
     if (result != CUDA_SUCCESS) fail(result, step);
     ++launches_;
+  }
+
+  [[nodiscard]] bool starts_early(const codegen::Launch& launch) const {
+    return launch.starts_early && driver_.version() >= first_to_capture_early_starts;
+  }
+
+  [[nodiscard]] CUresult send_with_attributes(const Step& step, std::int64_t blocks) const {
+    const codegen::Launch& launch = step.launch;
+    std::array<CUlaunchAttribute, 2> attributes;
+    unsigned count = 0;
+    if (starts_early(launch)) {
+      attributes[count] = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+      attributes[count++].value.programmaticStreamSerializationAllowed = 1;
+    }
+    if (launch.cluster_size > 1) {
+      attributes[count++] = cluster_attribute(launch);
+      blocks = (blocks + launch.cluster_size - 1) / launch.cluster_size * launch.cluster_size;
+    }
+    const CUlaunchConfig config = config_of(launch, blocks, stream_, {attributes.data(), count});
+    void* parameters = parameters_;
+    return driver_.cuLaunchKernelEx(&config, static_cast<CUfunction>(step.function.handle),
+                                    &parameters, nullptr);
   }
 
   [[gnu::cold, gnu::noinline]] void fail(CUresult result, const Step& step) const {
@@ -156,8 +193,8 @@ class Launcher {
 
   const Driver& driver_;
   CUstream stream_;
-  int processors_;
   std::uint64_t* parameters_;
+  codegen::Checking checking_;
   std::uint64_t launches_ = 0;
 };
 
@@ -168,7 +205,8 @@ class Launcher {
 
 }  // namespace
 
-std::uint64_t launch(const Driver& driver, Job& job, const CallOptions& options) {
+std::uint64_t launch(const Driver& driver, Job& job, const CallOptions& options,
+                     Failures& failures) {
   // A call that is refused has written nothing, so this cannot wait for each step's turn.
   job.for_each_step([](const Step& step) {
     for (const std::uint64_t* record : step.records) {
@@ -178,20 +216,42 @@ std::uint64_t launch(const Driver& driver, Job& job, const CallOptions& options)
   const int device = job.call.device.index;
   const DeviceScope scope(driver, device);
   auto* const stream = static_cast<CUstream>(options.stream);
-  StreamMemory own(driver, stream);
+  Workspace own(driver, stream);
   if (const std::size_t size = job.workspace_size(); size > 0) {
+    const auto source = driver.device(device).has_memory_pools ? Workspace::Source::pool
+                                                               : Workspace::Source::kept_blocks;
     job.place_workspace(options.workspace != nullptr ? options.workspace
-                                                     : own.allocate(size, device));
+                                                     : own.allocate(size, device, source));
   }
   signature::grow_to(job.buffer, codegen::cuda::max_parameter_bytes / 8);
   if (job.variants.empty()) return 0;
-  Launcher launcher(driver, stream, job.variants[0]->processors, job.buffer.data());
+  Launcher launcher(driver, stream, job.buffer.data());
   // First, since a kernel can start early only right behind another.
-  if (job.workspace_size() > 0)
+  if (job.workspace_size() > 0) {
     job.for_each_step([&](const Step& step) { launcher.clear_counter(step); });
+    if (job.verdict() != 0)
+      launcher.set_checking(failures.begin_call(driver, stream, job.verdict()));
+  }
   job.for_each_step(
       [&](const Step& step) { job.call.is_list ? launcher.list(step) : launcher.single(step); });
   return launcher.launches();
+}
+
+int resident_clusters(const Driver& driver, int device, CUfunction function,
+                      const codegen::Launch& launch) {
+  const DeviceScope scope(driver, device);
+  const RelaxedCapture relaxed(driver);
+  const std::string doing = "counting the clusters of " + launch.function;
+  // Older drivers take a handle that belongs to no context only for a launch.
+  CUfunction loaded = nullptr;
+  driver.check(driver.cuKernelGetFunction(&loaded, reinterpret_cast<CUkernel>(function)), doing);
+  CUlaunchAttribute cluster = cluster_attribute(launch);
+  const CUlaunchConfig config = config_of(launch, launch.cluster_size, nullptr, {&cluster, 1});
+  int clusters = 0;
+  driver.check(driver.cuOccupancyMaxActiveClusters(&clusters, loaded, &config), doing);
+  if (clusters > 0) return clusters;
+  throw DeviceError(fmt::format("cuda:{} has no room for a cluster of {} blocks of {}", device,
+                                launch.cluster_size, launch.function));
 }
 
 }  // namespace kiln::runtime::cuda

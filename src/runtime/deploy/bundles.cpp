@@ -41,9 +41,8 @@ std::string compile_command(std::string_view lower_as) {
 
 std::optional<codegen::Target> target_for(const cache::Key& key, const codegen::Target& device) {
   const std::string_view name = value_of(key.fields, "target");
-  for (codegen::Target built = device; built.level > 0 && signature::runs_on(built, device);
-       --built.level) {
-    if (built.name() == name) return built;
+  for (codegen::Target built = device; built.level > 0; --built.level) {
+    if (device.runs_binaries_of(built) && built.name() == name) return built;
   }
   return std::nullopt;
 }
@@ -154,8 +153,8 @@ std::vector<Offer> Bundles::compatible(const ir::Kernel& kernel, const ir::Speci
   }
   // The baseline CPU has no FMA, which costs more than any layout.
   const auto cost = [](const Offer& offer) {
-    return std::tuple(offer.target.level == 2, offer.stand_in.loss, -offer.target.level,
-                      offer.bundle, offer.item->offset);
+    return std::tuple(offer.target == codegen::Target::baseline_cpu(), offer.stand_in.loss,
+                      -offer.target.level, offer.bundle, offer.item->offset);
   };
   std::ranges::sort(offers, {}, cost);
   return offers;

@@ -6,8 +6,10 @@
 #include <utility>
 
 #include "kiln/detail/internal_error.hpp"
+#include "kiln/detail/path.hpp"
 #include "kiln/detail/text.hpp"
 #include "src/runtime/choose_kernel.hpp"
+#include "src/runtime/deploy/format_1.hpp"
 #include "src/runtime/deploy/manifest_line.hpp"
 #include "src/signature/request.hpp"
 #include "src/signature/spelling.hpp"
@@ -35,6 +37,11 @@ void at_place(const std::string& place, const Action& action) {
   } catch (const Error& error) {
     throw Error(fmt::format("{}: {}", place, error.what()));
   }
+}
+
+[[noreturn]] void refuse_format(std::string_view found, std::string_view newest) {
+  throw Error(fmt::format("it says '{}', and this Kiln reads up to '{}'; is it from a later Kiln?",
+                          detail::printable(found), newest));
 }
 
 /// Nothing for a line of Kiln's that was cut short.
@@ -71,8 +78,7 @@ void Manifest::add(std::string_view text, std::string_view name, const Folder& f
       const auto& [place, words] = line;
       std::shared_ptr<const NamedKernel>& kernel = opened[words[0]];
       if (!kernel) kernel = open(words[0], folder);
-      const std::size_t end =
-          std::find(words.begin() + 1, words.end(), tune::manifest_word) - words.begin();
+      const std::size_t end = std::find(words.begin() + 1, words.end(), tuned_word) - words.begin();
       if (end != words.size() && end + 4 != words.size())
         throw Error("'tuned' takes a device, shapes and settings, each in quotes");
       for (const auto& each :
@@ -100,7 +106,7 @@ std::string Manifest::text() const {
     text += '\n' + recorded(line);
     for (const auto& [device, winners] : request.winners) {
       for (const auto& winner : winners)
-        text += '\n' + recorded(line + tune::manifest_words(device, winner));
+        text += '\n' + recorded(line + tuned_words(device, winner));
     }
   }
   return text + '\n';
@@ -109,16 +115,21 @@ std::string Manifest::text() const {
 bool Manifest::declare(const std::vector<std::string>& words) {
   if (words[0] == "kiln-manifest") {
     const std::string line = fmt::format("{}", fmt::join(words, " "));
-    if (line == manifest_heading) return true;
-    throw Error(fmt::format("it says '{}', and this Kiln reads '{}'", detail::printable(line),
-                            manifest_heading));
+    if (line == manifest_heading || line == format_1_heading) return true;
+    refuse_format(line, manifest_heading);
   }
+  if (!words[0].starts_with('@') || words.size() < 2) return false;
   // A request's words have no braces, and a kernel has some.
-  if (!words[0].starts_with('@') || words.size() < 2 || words[1].find('{') == std::string::npos) {
-    return false;
+  const auto is_kernel = [&](std::size_t i) {
+    return i < words.size() && words[i].find('{') != std::string::npos;
+  };
+  const bool is_format_1 = is_kernel(1);
+  if (!is_format_1) {
+    if (!words[1].starts_with("format=") || !is_kernel(2)) return false;
+    if (words[1] != text_format_word) refuse_format(words[1], text_format_word);
   }
-  const std::vector files(words.begin() + 1, words.end());
-  if (texts_.emplace(words[0], files).first->second != files) {
+  const StoredText text{{words.begin() + (is_format_1 ? 1 : 2), words.end()}, is_format_1};
+  if (texts_.emplace(words[0], text).first->second != text) {
     throw Error(fmt::format("{} already stands for another text", detail::printable(words[0])));
   }
   return true;
@@ -129,8 +140,11 @@ KernelText Manifest::find(const std::string& source, std::string_view name, cons
   if (source.starts_with('@')) {
     const auto found = texts_.find(source);
     if (found == texts_.end()) throw Error("no line gives the text of " + shown);
-    return {choose_kernel(KernelText{source, found->second}.parse(library_), name, shown).name,
-            found->second};
+    KernelText text{source, found->second.files};
+    if (found->second.is_format_1) text = from_format_1(std::move(text));
+    text.carry_private_modules(library_);
+    text.name = choose_kernel(text.parse(library_), name, shown).name;
+    return text;
   }
   if (source.find_first_of("./") == std::string::npos) {
     if (library_(source) && (name.empty() || name == source)) return {source};
@@ -139,7 +153,8 @@ KernelText Manifest::find(const std::string& source, std::string_view name, cons
                             fmt::join(names, ", "), detail::suggestion(source, names)));
   }
   if (!folder) throw Error(fmt::format("it names the file {}, which it must not", shown));
-  const std::filesystem::path path = (folder->empty() ? "." : *folder) / source;
+  const std::filesystem::path path =
+      (folder->empty() ? "." : *folder) / detail::expand_path(source);
   const ir::Kernel kernel = choose_kernel(ir::parse_path(path, library_), name, shown);
   for (const auto& file : kernel.sources) {
     // The library's modules are named with no folder.

@@ -13,7 +13,7 @@
 #include "ir/specialization.hpp"
 #include "src/kernels/library.hpp"
 #include "src/runtime/deploy/kernel_text.hpp"
-#include "src/runtime/tune/winner.hpp"
+#include "src/runtime/deploy/winners.hpp"
 
 namespace kiln::runtime::deploy {
 
@@ -29,7 +29,7 @@ struct Request {
   /// "app.manifest:3"
   std::string place;
   /// By device.
-  std::map<std::string, tune::Winners> winners;
+  std::map<std::string, Winners> winners;
 };
 
 class Manifest {
@@ -54,13 +54,20 @@ class Manifest {
  private:
   using Folder = std::optional<std::filesystem::path>;
 
+  struct StoredText {
+    std::vector<std::string> files;
+    bool is_format_1 = false;
+
+    bool operator==(const StoredText&) const = default;
+  };
+
   /// Takes a heading or kernel text, and returns false for any other line.
   bool declare(const std::vector<std::string>& words);
   KernelText find(const std::string& source, std::string_view name, const Folder& folder);
   std::shared_ptr<const NamedKernel> open(const std::string& reference, const Folder& folder);
 
   ir::Library library_;
-  std::map<std::string, std::vector<std::string>> texts_;
+  std::map<std::string, StoredText> texts_;
   std::map<std::string, Request> requests_;
   std::vector<std::string> warnings_;
   std::set<std::filesystem::path> files_;

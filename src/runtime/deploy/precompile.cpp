@@ -9,9 +9,8 @@
 
 #include "cache/bundle.hpp"
 #include "ir/settings.hpp"
-#include "src/runtime/compile_entry.hpp"
 #include "src/runtime/cpu/thread_pool.hpp"
-#include "src/runtime/engine.hpp"
+#include "src/runtime/search.hpp"
 #include "src/signature/fallback.hpp"
 #include "src/signature/key.hpp"
 #include "src/signature/request.hpp"
@@ -39,10 +38,9 @@ struct Task {
 };
 
 /// Visits what was tuned on a device of one of the targets.
-void for_each_tuning(
-    const Manifest& manifest, const std::vector<Target>& targets,
-    const std::function<void(const Request&, const Target&, const std::string& device,
-                             const tune::Winners&)>& visit) {
+void for_each_tuning(const Manifest& manifest, const std::vector<Target>& targets,
+                     const std::function<void(const Request&, const Target&,
+                                              const std::string& device, const Winners&)>& visit) {
   for (const auto& [line, request] : manifest.requests()) {
     for (const auto& [device, winners] : request.winners) {
       const auto target = std::ranges::find_if(targets, [&name = device](const Target& each) {
@@ -51,6 +49,12 @@ void for_each_tuning(
       if (target != targets.end()) visit(request, *target, device, winners);
     }
   }
+}
+
+cache::Key key_of_tuning(const Engine& engine, const Request& request, const Target& target,
+                         const std::string& device) {
+  return key_of_winners(
+      engine.compiler.aim(request.kernel->ir, request.specialization, target).key(), device);
 }
 
 /// What is asked for comes first, so that a mistake in it shows early.
@@ -63,7 +67,7 @@ std::vector<Task> list_tasks(const Manifest& manifest, std::vector<Target> targe
       ir::Specialization specialization = wanted;
       for (ir::Specialization::Argument& argument : specialization.arguments) {
         // The CPU reads a 0-d tensor as it would a number.
-        if (argument.on_device && target.kind == Target::Kind::cpu) argument = {.is_present = true};
+        if (argument.on_device && !target.has_own_memory()) argument = {.is_present = true};
       }
       const NamedKernel& kernel = *request.kernel;
       const std::string line = kernel.reference + signature::to_words(kernel.ir, specialization);
@@ -76,7 +80,7 @@ std::vector<Task> list_tasks(const Manifest& manifest, std::vector<Target> targe
   for_each_tuning(
       manifest, targets,
       [&](const Request& request, const Target& target, const std::string& /*device*/,
-          const tune::Winners& winners) {
+          const Winners& winners) {
         const NamedKernel& kernel = *request.kernel;
         for (const auto& [shapes, choices] : winners) {
           const std::string line =
@@ -88,7 +92,7 @@ std::vector<Task> list_tasks(const Manifest& manifest, std::vector<Target> targe
         }
       });
   if (!has_fallbacks) return tasks;
-  targets.push_back({Target::Kind::cpu, 2});
+  targets.push_back(Target::baseline_cpu());
   for (const auto& [line, request] : manifest.requests()) {
     for (const auto& other :
          signature::with_fallbacks(request.kernel->ir, request.specialization)) {
@@ -147,15 +151,17 @@ Build fill_cache(const Options& options, const Manifest& manifest, const BuildOp
   Engine engine(options);
   std::vector<Task> tasks = list_tasks(manifest, build.targets, false);
   Build result = run_tasks(tasks, build, [&](Task& task) {
-    const cache::Lookup lookup = engine.precompile(task.kernel(), task.specialization, task.target);
+    const ir::Kernel kernel = task.kernel();
+    const cache::Lookup lookup =
+        cache_binary(engine, engine.compiler.aim(kernel, task.specialization, task.target));
     task.made.id = lookup.entry.key.id();
     task.made.was_cached = lookup.was_cached;
   });
   for_each_tuning(manifest, build.targets,
                   [&](const Request& request, const Target& target, const std::string& device,
-                      const tune::Winners& winners) {
-                    engine.keep_winners(request.kernel->ir, request.specialization, target, device,
-                                        winners);
+                      const Winners& winners) {
+                    keep_winners(engine.caches.folder,
+                                 key_of_tuning(engine, request, target, device), winners);
                   });
   return result;
 }
@@ -165,9 +171,9 @@ Build build_bundle(const Options& options, const Manifest& manifest, const Build
   std::vector<Task> tasks = list_tasks(manifest, build.targets, !build.is_exact);
   Build result = run_tasks(tasks, build, [&](Task& task) {
     const ir::Kernel kernel = task.kernel();
-    const ir::Specialization aimed = engine.aim(kernel, task.specialization, task.target);
-    task.entry = compile_entry(kernel, aimed, task.target, engine.toolchain(nullptr));
-    task.entry.key = signature::key_of(kernel, aimed, task.target);
+    const Compilation compilation = engine.compiler.aim(kernel, task.specialization, task.target);
+    task.entry = engine.compiler.build(compilation);
+    task.entry.key = compilation.key();
     task.made.id = task.entry.key.id();
   });
 
@@ -180,11 +186,9 @@ Build build_bundle(const Options& options, const Manifest& manifest, const Build
   }
   for_each_tuning(manifest, build.targets,
                   [&](const Request& request, const Target& target, const std::string& device,
-                      const tune::Winners& winners) {
-                    const cache::Key key = engine.key_of_winners(
-                        request.kernel->ir, request.specialization, target, device);
-                    if (ids.insert(key.id()).second)
-                      entries.push_back(tune::entry_of(key, winners));
+                      const Winners& winners) {
+                    const cache::Key key = key_of_tuning(engine, request, target, device);
+                    if (ids.insert(key.id()).second) entries.push_back(entry_of(key, winners));
                   });
   std::erase_if(result.entries, [&](const Build::Made& made) { return ids.erase(made.id) == 0; });
   for (const Target& target : build.targets) targets.insert(target.name());

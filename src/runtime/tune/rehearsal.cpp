@@ -4,10 +4,11 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 
 #include "ir/scalar.hpp"
 #include "src/runtime/inspect.hpp"
+#include "src/runtime/interrupt.hpp"
+#include "src/runtime/loaded_kernel.hpp"
 #include "src/signature/overlap.hpp"
 
 namespace kiln::runtime::tune {
@@ -32,9 +33,9 @@ kernel spoil<T: any>(x: out T[*n]) {
 }  // namespace
 
 Rehearsal::Rehearsal(const Kernel& reference, Kernel::Arguments arguments,
-                     const signature::Call& call, const Runtime& judge, const cuda::Driver* driver)
-    : driver_(driver), distance_(judge.parse(distance_text)), spoil_(judge.parse(spoil_text)) {
-  if (driver != nullptr) driver->check(driver->cuCtxSynchronize(), "waiting for the GPU");
+                     const signature::Call& call, const Runtime& judge, const OpenDevice& device)
+    : device_(device), distance_(judge.parse(distance_text)), spoil_(judge.parse(spoil_text)) {
+  device.wait_for_all_streams();
   const std::vector<ParameterInfo> parameters = parameters_of(reference);
   const std::span<const signature::Bound> bound = call.arguments(0);
   for (Argument argument : arguments) {
@@ -57,6 +58,8 @@ Rehearsal::Rehearsal(const Kernel& reference, Kernel::Arguments arguments,
   verdict_ = &allocate_like({nullptr, DType::f64, {2}, call.device});
   reset_outputs();
   reference(arguments_);
+  device.wait_for_all_streams();
+  Access::of(reference).engine().devices.raise_failure();
   for (const Output& output : outputs_) copy(*output.working, *output.expected);
 
   constexpr Seconds shortest_sample = std::chrono::milliseconds(3);
@@ -69,9 +72,7 @@ const Tensor& Rehearsal::allocate_like(const Tensor& tensor) {
   if (tensor.size() == 0) return tensor;
   const signature::Footprint span = signature::footprint_of(tensor);
   const std::size_t bytes = span.end - span.begin + alignment;
-  auto* start = static_cast<std::byte*>(
-      driver_ != nullptr ? on_gpu_.emplace_back(*driver_, tensor.device().index, bytes).data()
-                         : on_host_.emplace_back(bytes).data());
+  auto* start = static_cast<std::byte*>(buffers_.emplace_back(device_, bytes).data());
   start += (span.begin - reinterpret_cast<std::uintptr_t>(start)) % alignment;
   start += reinterpret_cast<std::uintptr_t>(tensor.data()) - span.begin;
   return tensors_.emplace_back(Tensor(start, tensor.dtype(), tensor.shape(), tensor.device())
@@ -82,14 +83,8 @@ void Rehearsal::copy(const Tensor& from, const Tensor& to) const {
   if (from.size() == 0) return;
   const signature::Footprint span = signature::footprint_of(from);
   const std::uintptr_t lead = reinterpret_cast<std::uintptr_t>(from.data()) - span.begin;
-  if (driver_ == nullptr) {
-    std::memcpy(static_cast<std::byte*>(to.data()) - lead,
-                static_cast<std::byte*>(from.data()) - lead, span.end - span.begin);
-    return;
-  }
-  driver_->check(driver_->cuMemcpyDtoDAsync(signature::footprint_of(to).begin, span.begin,
-                                            span.end - span.begin, nullptr),
-                 "copying a tensor");
+  device_.copy(OpenDevice::Direction::within_device, static_cast<std::byte*>(to.data()) - lead,
+               static_cast<std::byte*>(from.data()) - lead, span.end - span.begin, nullptr);
 }
 
 // The caller's `out` tensor may hold the right result already, which would hide a missed write.
@@ -109,11 +104,9 @@ std::string Rehearsal::fault_of(const Kernel& candidate) const {
   for (const Output& output : outputs_) {
     distance_({*output.working, *output.expected, *verdict_});
     std::array<double, 2> result{};
-    if (driver_ == nullptr) {
-      std::memcpy(result.data(), verdict_->data(), sizeof result);
-    } else {
-      on_gpu_.back().download(std::as_writable_bytes(std::span(result)));
-    }
+    device_.copy(OpenDevice::Direction::to_host, result.data(), verdict_->data(), sizeof result,
+                 nullptr);
+    device_.wait(nullptr);
     const auto [gap, size] = result;
     const bool rounds = ir::is_float(output.given->dtype());
     if (gap <= (rounds ? tolerance_ * std::max(size, 0.0) : 0)) continue;
@@ -123,11 +116,12 @@ std::string Rehearsal::fault_of(const Kernel& candidate) const {
 }
 
 Seconds Rehearsal::time(const Kernel& candidate) const {
+  throw_if_interrupted();
   candidate(arguments_);
   const auto calls = [&] {
     for (int i = 0; i < repeats_; ++i) candidate(arguments_);
   };
-  return time_on(driver_, calls) / repeats_;
+  return device_.time(calls) / repeats_;
 }
 
 }  // namespace kiln::runtime::tune

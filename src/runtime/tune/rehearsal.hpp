@@ -8,8 +8,7 @@
 #include <vector>
 
 #include "kiln/kiln.hpp"
-#include "src/runtime/cuda/buffer.hpp"
-#include "src/runtime/stopwatch.hpp"
+#include "src/runtime/buffer.hpp"
 #include "src/signature/call.hpp"
 
 namespace kiln::runtime::tune {
@@ -17,9 +16,9 @@ namespace kiln::runtime::tune {
 class Rehearsal {
  public:
   /// `call` is what `arguments` were bound to. `judge` compiles the kernels that check results.
-  /// `driver` is null for the CPU, and otherwise the call's device must be current.
+  /// The call's `device` must be current.
   Rehearsal(const Kernel& reference, Kernel::Arguments arguments, const signature::Call& call,
-            const Runtime& judge, const cuda::Driver* driver);
+            const Runtime& judge, const OpenDevice& device);
   Rehearsal(const Rehearsal&) = delete;
   Rehearsal& operator=(const Rehearsal&) = delete;
 
@@ -40,10 +39,9 @@ class Rehearsal {
   void copy(const Tensor& from, const Tensor& to) const;
   void reset_outputs() const;
 
-  const cuda::Driver* driver_;
+  const OpenDevice& device_;
   Kernel distance_, spoil_;
-  std::deque<std::vector<std::byte>> on_host_;
-  std::deque<cuda::Buffer> on_gpu_;
+  std::deque<Buffer> buffers_;
   std::deque<Tensor> tensors_;
   std::vector<Argument> arguments_;
   std::vector<Output> outputs_;

@@ -6,12 +6,10 @@
 #include <atomic>
 #include <optional>
 #include <set>
-#include <thread>
 
-#include "ir/passes/pipeline.hpp"
 #include "ir/settings.hpp"
-#include "src/runtime/cpu/float_environment.hpp"
 #include "src/runtime/cpu/thread_pool.hpp"
+#include "src/runtime/interrupt.hpp"
 #include "src/runtime/tune/rehearsal.hpp"
 
 namespace kiln::runtime::tune {
@@ -38,38 +36,36 @@ Options without_traces(const Options& options) {
           .libcuda = options.libcuda,
           .libnvrtc = options.libnvrtc,
           .libllvm = options.libllvm,
-          .on_message = [](std::string_view /*that there is no cache*/) {}};
+          .on_message = [](std::string_view /*remarks, and that there is no cache*/) {}};
 }
 
 /// An Error is that candidate's problem.
 void work_on_each(std::vector<Candidate>& candidates, const std::function<void(Candidate&)>& work) {
   std::atomic<std::size_t> next = 0;
-  const auto take_candidates = [&] {
-    const cpu::FloatEnvironment ieee;
-    for (std::size_t i = next++; i < candidates.size(); i = next++) {
-      try {
-        if (candidates[i].problem.empty()) work(candidates[i]);
-      } catch (const std::exception& error) {
-        const std::string_view what = error.what();
-        candidates[i].problem = what.substr(0, what.find('\n'));
-      }
-    }
-  };
-  std::vector<std::jthread> threads;
-  for (int i = 1; i < cpu::available_threads(); ++i) threads.emplace_back(take_candidates);
-  take_candidates();
+  cpu::parallel_for(cpu::available_threads(), 0,
+                    [&](std::int64_t /*first*/, std::int64_t /*last*/) {
+                      for (std::size_t i = next++; i < candidates.size(); i = next++) {
+                        try {
+                          if (candidates[i].problem.empty()) work(candidates[i]);
+                        } catch (const std::exception& error) {
+                          const std::string_view what = error.what();
+                          candidates[i].problem = what.substr(0, what.find('\n'));
+                        }
+                        throw_if_interrupted();
+                      }
+                    });
 }
 
 class Tuner {
  public:
   Tuner(const LoadedKernel& kernel, Kernel::Arguments arguments, const signature::Call& call,
-        const cuda::Driver* driver)
+        const OpenDevice& device)
       : kernel_(kernel.ir()),
-        target_(kernel.engine().target_of(call.device)),
-        aimed_(kernel.engine().aim(kernel_, call.specialization(0), target_)),
-        runtime_(without_traces(kernel.engine().options())),
+        aimed_(kernel.engine().compiler.aim(kernel_, call.specialization(0),
+                                            device.describe().target)),
+        runtime_(without_traces(kernel.engine().options)),
         best_{.kernel = Access::wrap(runtime_, kernel_)},
-        rehearsal_(*best_.kernel, arguments, call, runtime_, driver),
+        rehearsal_(*best_.kernel, arguments, call, runtime_, device),
         seen_{code_of(kernel_)} {}
 
   Tuning run() {
@@ -87,9 +83,11 @@ class Tuner {
 
  private:
   [[nodiscard]] std::string code_of(const ir::Kernel& kernel) const {
-    codegen::Generated generated = codegen::generate(ir::lower(kernel, aimed_), target_);
+    codegen::Generated generated =
+        Compilation{kernel, aimed_.specialization, aimed_.target}.generate();
     for (const codegen::Launch& launch : generated.plan.launches)
-      generated.source += fmt::format(" {} {}", launch.threads, launch.is_persistent);
+      generated.source +=
+          fmt::format(" {} {} {}", launch.threads, launch.cluster_size, launch.is_persistent);
     return cache::digest(generated.source);
   }
 
@@ -150,8 +148,7 @@ class Tuner {
   }
 
   const ir::Kernel& kernel_;
-  codegen::Target target_;
-  ir::Specialization aimed_;
+  Compilation aimed_;
   Runtime runtime_;
   Candidate best_;
   double best_share_ = 1;
@@ -164,10 +161,9 @@ class Tuner {
 
 Tuning search(const LoadedKernel& kernel, Kernel::Arguments arguments,
               const signature::Call& call) {
-  if (call.device.kind != Device::Kind::cuda) return Tuner(kernel, arguments, call, nullptr).run();
-  const cuda::Driver& driver = kernel.engine().driver();
-  const cuda::DeviceScope scope(driver, call.device.index);
-  return Tuner(kernel, arguments, call, &driver).run();
+  const OpenDevice& device = kernel.engine().devices.open(call.device);
+  const auto scope = device.make_current();
+  return Tuner(kernel, arguments, call, device).run();
 }
 
 }  // namespace kiln::runtime::tune

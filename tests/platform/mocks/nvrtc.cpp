@@ -16,7 +16,11 @@ struct _nvrtcProgram {
 
 namespace {
 
-constexpr std::array architectures{75, 80, 86, 89, 90};
+#if MOCK_MAJOR == 12 && MOCK_MINOR < 9
+constexpr std::array architectures{75, 80, 86, 87, 89, 90, 100, 101, 120};
+#else
+constexpr std::array architectures{75, 80, 86, 87, 89, 90, 100, 103, 120, 121};
+#endif
 
 nvrtcResult give_size(const std::string& text, std::size_t* out) {
   *out = text.size();

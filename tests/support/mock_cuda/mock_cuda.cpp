@@ -15,6 +15,8 @@
 #include <list>
 #include <map>
 #include <mutex>
+#include <set>
+#include <span>
 #include <utility>
 
 #include "tests/support/mock_cuda/record.hpp"
@@ -45,10 +47,12 @@ const auto init_result = static_cast<CUresult>(setting("MOCK_CUDA_INIT", 0));
 const int version = setting("MOCK_CUDA_VERSION", 13000);
 const int device_count = setting("MOCK_CUDA_DEVICES", 2);
 const int sm = setting("MOCK_CUDA_SM", 90);
+const int max_shared_bytes = setting("MOCK_CUDA_SHARED_KIB", 227) << 10;
+const int has_pools = setting("MOCK_CUDA_POOLS", 1);
+const int active_clusters = setting("MOCK_CUDA_CLUSTERS", 60);
 
 constexpr std::size_t memory_size = std::size_t{16} << 30;
 constexpr unsigned default_shared_bytes = 48 << 10;
-constexpr int max_shared_bytes = 227 << 10;
 
 struct Allocation {
   std::size_t size;
@@ -62,8 +66,10 @@ std::list<CUmemPoolHandle_st> pools;
 std::list<CUlib_st> libraries;
 std::list<CUkern_st> kernels;
 std::map<CUdeviceptr, Allocation> allocations;
+std::set<void*> registered;
+std::vector<std::pair<CUhostFn, void*>> owned_by_graph;
 std::atomic<pid_t> started_in = 0;
-std::atomic<bool> capturing = false;
+std::atomic<bool> capturing = false, is_busy = false;
 std::atomic<std::uintptr_t> next_handle = 0x1000;
 thread_local std::vector<CUcontext> contexts;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
@@ -102,6 +108,20 @@ CUdeviceptr allocate(std::size_t size, int device) {
 }
 
 void* host(CUdeviceptr address) { return std::bit_cast<void*>(address); }
+
+CUlaunchAttributeValue attribute_of(const CUlaunchConfig& config, CUlaunchAttributeID id) {
+  for (const CUlaunchAttribute& attribute : std::span(config.attrs, config.numAttrs)) {
+    if (attribute.id == id) return attribute.value;
+  }
+  return {};
+}
+
+/// 0 if the driver would refuse it.
+unsigned cluster_size_of(const CUlaunchConfig& config) {
+  const auto [x, y, z] = attribute_of(config, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim;
+  if (x + y + z == 0) return 1;
+  return sm >= 90 && x >= 1 && x <= 8 && y == 1 && z == 1 && config.gridDimX % x == 0 ? x : 0;
+}
 
 }  // namespace
 
@@ -149,6 +169,8 @@ CUresult cuDeviceGetAttribute(int* out, CUdevice_attribute attribute, CUdevice) 
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return give(out, sm / 10);
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return give(out, sm % 10);
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return give(out, 132);
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return give(out, max_shared_bytes);
+    case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED: return give(out, has_pools);
     default: return CUDA_ERROR_INVALID_VALUE;
   }
 }
@@ -163,6 +185,10 @@ CUresult cuCtxGetCurrent(CUcontext* out) {
 }
 
 CUresult cuCtxGetDevice(CUdevice* out) {
+  return in_context([&] { *out = contexts.back()->device; });
+}
+
+CUresult cuCtxGetId(CUcontext, unsigned long long* out) {
   return in_context([&] { *out = contexts.back()->device; });
 }
 
@@ -213,7 +239,7 @@ CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkerne
 
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                         unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
-                        CUstream stream, void**, void**) {
+                        CUstream stream, void** parameters, void**) {
   if (contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT;
   const std::scoped_lock lock(mutex);
   auto& kernel = *reinterpret_cast<CUkernel>(function);
@@ -229,17 +255,37 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
                              .shared_bytes = shared_bytes,
                              .device = device,
                              .stream = stream});
+  if (kernel.name.find("_checks") != std::string::npos)
+    std::memcpy(record.launches.back().checking.data(), parameters[0], 32);
   return CUDA_SUCCESS;
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters,
                           void** extra) {
-  return cuLaunchKernel(function, config->gridDimX, config->gridDimY, config->gridDimZ,
-                        config->blockDimX, config->blockDimY, config->blockDimZ,
-                        config->sharedMemBytes, config->hStream, parameters, extra);
+  if (cluster_size_of(*config) == 0) return CUDA_ERROR_INVALID_VALUE;
+  const CUresult result =
+      cuLaunchKernel(function, config->gridDimX, config->gridDimY, config->gridDimZ,
+                     config->blockDimX, config->blockDimY, config->blockDimZ,
+                     config->sharedMemBytes, config->hStream, parameters, extra);
+  if (result != CUDA_SUCCESS) return result;
+  return in_context([&] {
+    record.launches.back().cluster_size = cluster_size_of(*config);
+    record.launches.back().starts_early =
+        attribute_of(*config, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
+            .programmaticStreamSerializationAllowed != 0;
+  });
+}
+
+CUresult cuOccupancyMaxActiveClusters(int* out, CUfunction, const CUlaunchConfig* config) {
+  if (cluster_size_of(*config) <= 1) return CUDA_ERROR_INVALID_VALUE;
+  return in_context([&] {
+    *out = active_clusters;
+    ++record.occupancy_queries;
+  });
 }
 
 CUresult cuMemPoolCreate(CUmemoryPool* out, const CUmemPoolProps* properties) {
+  if (has_pools == 0) return CUDA_ERROR_NOT_SUPPORTED;
   if (capture_forbids_allocating()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   const CUmemLocation& location = properties->location;
   if (properties->allocType != CU_MEM_ALLOCATION_TYPE_PINNED ||
@@ -264,6 +310,7 @@ CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute,
 }
 
 CUresult cuMemAllocFromPoolAsync(CUdeviceptr* out, std::size_t size, CUmemoryPool pool, CUstream) {
+  if (capture_forbids_allocating()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   if (size > memory_size) return CUDA_ERROR_OUT_OF_MEMORY;
   return in_context([&] {
     *out = allocate(size, pool->device);
@@ -285,7 +332,20 @@ CUresult cuMemFree(CUdeviceptr address) {
   });
 }
 
-CUresult cuMemFreeAsync(CUdeviceptr address, CUstream) { return cuMemFree(address); }
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream) {
+  return capture_forbids_allocating() ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED : cuMemFree(address);
+}
+
+CUresult cuMemHostRegister(void* address, std::size_t, unsigned) {
+  if (capture_forbids_allocating()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  return in_context([&] { registered.insert(address); });
+}
+
+CUresult cuMemHostGetDevicePointer(CUdeviceptr* out, void* address, unsigned) {
+  const std::scoped_lock lock(mutex);
+  if (!registered.contains(address)) return CUDA_ERROR_INVALID_VALUE;
+  return give(out, std::bit_cast<CUdeviceptr>(address));
+}
 
 CUresult cuMemGetInfo(std::size_t* free, std::size_t* total) {
   return in_context([&] { *free = *total = memory_size; });
@@ -319,7 +379,10 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, std::size_t count,
 }
 
 CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, std::size_t count, CUstream) {
-  return in_context([&] { std::fill_n(static_cast<unsigned*>(host(to)), count, value); });
+  return in_context([&] {
+    std::fill_n(static_cast<unsigned*>(host(to)), count, value);
+    record.filled.push_back(to);
+  });
 }
 
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
@@ -338,9 +401,41 @@ CUresult cuStreamIsCapturing(CUstream, CUstreamCaptureStatus* out) {
   return give(out, capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
 }
 
+#undef cuStreamGetCaptureInfo_v2
+extern "C" [[gnu::visibility("default")]] CUresult cuStreamGetCaptureInfo_v2(
+    CUstream stream, CUstreamCaptureStatus* status, cuuint64_t*, CUgraph* graph,
+    const CUgraphNode**, std::size_t*) {
+  give_handle(graph);
+  return cuStreamIsCapturing(stream, status);
+}
+
+// All user objects belong to one graph.
+CUresult cuUserObjectCreate(CUuserObject* out, void* held, CUhostFn destroy, unsigned, unsigned) {
+  const std::scoped_lock lock(mutex);
+  owned_by_graph.emplace_back(destroy, held);
+  return give_handle(out);
+}
+
+CUresult cuGraphRetainUserObject(CUgraph, CUuserObject, unsigned, unsigned) { return CUDA_SUCCESS; }
+
+CUresult cuGraphDestroy(CUgraph) {
+  const std::scoped_lock lock(mutex);
+  for (const auto& [destroy, held] : std::exchange(owned_by_graph, {})) destroy(held);
+  return CUDA_SUCCESS;
+}
+
 CUresult cuCtxSynchronize() { return synchronize(); }
 CUresult cuStreamSynchronize(CUstream) { return synchronize(); }
-CUresult cuEventSynchronize(CUevent) { return synchronize(); }
+CUresult cuEventSynchronize(CUevent) {
+  is_busy.wait(true);
+  return synchronize();
+}
+
+/// While the GPU is busy, no event is reached.
+extern "C" [[gnu::visibility("default")]] void mock_cuda_set_busy(int busy) {
+  is_busy = busy != 0;
+  is_busy.notify_all();
+}
 
 // Nothing runs, so there is nothing to order, time or replay.
 CUresult cuStreamCreate(CUstream* out, unsigned) { return give_handle(out); }
@@ -349,18 +444,32 @@ CUresult cuStreamWaitEvent(CUstream, CUevent, unsigned) { return CUDA_SUCCESS; }
 CUresult cuEventCreate(CUevent* out, unsigned) { return give_handle(out); }
 CUresult cuEventDestroy(CUevent) { return CUDA_SUCCESS; }
 CUresult cuEventRecord(CUevent, CUstream) { return CUDA_SUCCESS; }
+CUresult cuEventQuery(CUevent) { return is_busy ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS; }
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* out, CUgraph, unsigned long long) {
   return give_handle(out);
 }
 CUresult cuGraphLaunch(CUgraphExec, CUstream) { return CUDA_SUCCESS; }
-CUresult cuGraphDestroy(CUgraph) { return CUDA_SUCCESS; }
 CUresult cuGraphExecDestroy(CUgraphExec) { return CUDA_SUCCESS; }
 
-CUresult cuTensorMapEncodeTiled(CUtensorMap* out, CUtensorMapDataType, cuuint32_t, void*,
-                                const cuuint64_t*, const cuuint64_t*, const cuuint32_t*,
-                                const cuuint32_t*, CUtensorMapInterleave, CUtensorMapSwizzle,
-                                CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
-  return in_context([&] { *out = {}; });
+// It refuses what cuda.h says that the driver refuses.
+CUresult cuTensorMapEncodeTiled(CUtensorMap* out, CUtensorMapDataType type, cuuint32_t rank,
+                                void* address, const cuuint64_t* extents, const cuuint64_t* strides,
+                                const cuuint32_t* box, const cuuint32_t*, CUtensorMapInterleave,
+                                CUtensorMapSwizzle, CUtensorMapL2promotion,
+                                CUtensorMapFloatOOBfill) {
+  const auto start = std::bit_cast<CUdeviceptr>(address);
+  bool is_valid = rank >= 1 && rank <= 5 && start != 0 && start % 16 == 0;
+  for (cuuint32_t axis = 0; is_valid && axis < rank; ++axis) {
+    is_valid = extents[axis] >= 1 && extents[axis] <= 1ULL << 32 && box[axis] >= 1 &&
+               box[axis] <= 256 &&
+               (axis == 0 || (strides[axis - 1] % 16 == 0 && strides[axis - 1] < 1ULL << 40));
+  }
+  if (!is_valid) return CUDA_ERROR_INVALID_VALUE;
+  return in_context([&] {
+    *out = {};
+    record.tensor_maps.push_back(
+        {start, {extents, extents + rank}, type, {strides, strides + rank - 1}});
+  });
 }
 
 // Only the first version, like a driver from before 12.8.

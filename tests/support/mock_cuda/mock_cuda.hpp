@@ -1,10 +1,13 @@
 // A CUDA driver with no GPU behind it. Its device memory is host memory, and a launch is recorded
 // but runs nothing. It reads these variables once, when it is loaded:
 //
-//   MOCK_CUDA_INIT     what cuInit returns; 0 by default, and 34 makes a stub
-//   MOCK_CUDA_VERSION  13000 by default
-//   MOCK_CUDA_DEVICES  2 by default
-//   MOCK_CUDA_SM       90 by default
+//   MOCK_CUDA_INIT        what cuInit returns; 0 by default, and 34 makes a stub
+//   MOCK_CUDA_VERSION     13000 by default
+//   MOCK_CUDA_DEVICES     2 by default
+//   MOCK_CUDA_SM          90 by default
+//   MOCK_CUDA_SHARED_KIB  the shared memory of a block; 227 by default
+//   MOCK_CUDA_POOLS       0 for a device without memory pools
+//   MOCK_CUDA_CLUSTERS    the clusters of any kernel that a device holds at once; 60 by default
 #pragma once
 
 #include <dlfcn.h>

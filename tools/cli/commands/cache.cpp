@@ -12,11 +12,13 @@
 #include "codegen/cpu/image_format.hpp"
 #include "ir/scalar.hpp"
 #include "src/runtime/deploy/manifest.hpp"
+#include "src/runtime/grid_notes.hpp"
 #include "src/signature/difference.hpp"
 #include "src/signature/key.hpp"
 #include "tools/cli/commands/catalog.hpp"
 #include "tools/cli/errors.hpp"
 #include "tools/cli/file.hpp"
+#include "tools/cli/grids.hpp"
 #include "tools/cli/report.hpp"
 
 namespace kiln::cli {
@@ -40,7 +42,9 @@ std::string one_line(const cache::Key& key) {
 void add_fields(std::vector<Row>& rows, const std::string& title,
                 const std::vector<Field>& fields) {
   rows.push_back({title});
-  for (const Field& field : fields) rows.push_back({"  " + field.name, field.value});
+  for (const Field& field : fields) {
+    if (!runtime::is_grid_note(field)) rows.push_back({"  " + field.name, field.value});
+  }
 }
 
 struct Line {
@@ -156,8 +160,11 @@ int show_cache_entry(const CacheRequest& request, bool json) {
         destination_of("--extract", request.extract, "a cubin or a CPU image", is_cubin_or_image),
         entry.binary);
   }
+  const runtime::NotedGrids noted(entry.notes);
+  const std::string_view target = value_of(entry.key.fields, "target");
   if (json) {
     Json report = catalog.to_json(listed);
+    add_grids_to_json(noted.grids(), listed.id, target, report);
     report["source"] = entry.source;
     print_json(report);
     return 0;
@@ -171,6 +178,7 @@ int show_cache_entry(const CacheRequest& request, bool json) {
   add_fields(rows, "notes", entry.notes);
   if (!request.extract.empty()) rows.push_back({"wrote", request.extract});
   print_table(rows);
+  print_grids(noted.grids(), target);
   if (request.extract.empty()) fmt::print("source\n{}", printable_lines(entry.source, "  "));
   return 0;
 }

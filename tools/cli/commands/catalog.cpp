@@ -5,6 +5,7 @@
 #include <fnmatch.h>
 
 #include "cache/encoding.hpp"
+#include "src/runtime/grid_notes.hpp"
 #include "src/signature/difference.hpp"
 #include "src/signature/key.hpp"
 #include "tools/cli/errors.hpp"
@@ -92,7 +93,9 @@ std::string Catalog::last_use(const cache::Listed& listed) const {
 
 Json fields_to_json(const std::vector<cache::Field>& fields) {
   Json object = Json::object();
-  for (const cache::Field& field : fields) object[field.name] = field.value;
+  for (const cache::Field& field : fields) {
+    if (!runtime::is_grid_note(field)) object[field.name] = field.value;
+  }
   return object;
 }
 

@@ -1,12 +1,16 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <iterator>
 
 #include "codegen/target.hpp"
+#include "src/runtime/devices.hpp"
 #include "src/runtime/inspect.hpp"
 #include "tools/cli/commands/precompile.hpp"
 #include "tools/cli/errors.hpp"
+#include "tools/cli/grids.hpp"
 #include "tools/cli/json.hpp"
+#include "tools/cli/member_names.hpp"
 #include "tools/cli/placed_call.hpp"
 #include "tools/cli/report.hpp"
 
@@ -16,8 +20,7 @@ namespace {
 using codegen::Target;
 
 PlacedCall place_for(const Call& call, Target target) {
-  return PlacedCall::without_data(
-      call, target.kind == Target::Kind::cuda ? Device::cuda() : Device::cpu());
+  return PlacedCall::without_data(call, runtime::device_for(target));
 }
 
 std::vector<runtime::StageDump> select_stages(const Call& call, Target target,
@@ -51,20 +54,27 @@ void emit(const Call& call, const std::vector<Target>& targets, const std::strin
 }
 
 void store(const Options& options, const Call& call, const std::vector<Target>& targets,
-           bool json) {
-  Json entries = Json::array();
+           bool explain, bool json) {
+  std::vector<runtime::Precompiled> entries;
+  for (const Target target : targets) {
+    std::ranges::move(runtime::precompile(call.kernel, place_for(call, target).arguments(),
+                                          target.name(), explain),
+                      std::back_inserter(entries));
+  }
+  Json report{{"entries", Json::array()}};
   std::vector<Row> rows;
   std::vector<std::string> ids;
-  for (const Target target : targets) {
-    for (const runtime::Precompiled& entry :
-         runtime::precompile(call.kernel, place_for(call, target).arguments(), target.name())) {
-      ids.push_back(entry.id);
-      entries.push_back({{"id", entry.id}, {"target", entry.target}, {"cached", entry.was_cached}});
-      rows.push_back({entry.id, entry.target, entry.was_cached ? "already cached" : "compiled"});
-    }
+  for (const auto& [id, target, was_cached, grids] : entries) {
+    ids.push_back(id);
+    report["entries"].push_back({{"id", id}, {"target", target}, {"cached", was_cached}});
+    rows.push_back({id, target, was_cached ? "already cached" : "compiled"});
+    if (explain) add_grids_to_json(grids, id, target, report);
   }
   expect_in_cache(options, ids);
-  json ? print_json({{"entries", entries}}) : print_table(rows);
+  if (json) return print_json(report);
+  print_table(rows);
+  for (const runtime::Precompiled& entry : entries) print_grids(entry.grids, entry.target);
+  if (explain && report["grids"].empty()) fmt::print("\nthere is no grid to explain\n");
 }
 
 }  // namespace
@@ -89,18 +99,20 @@ int compile_call(const CallRequest& call_request, const CompileRequest& request,
   }
   const Call call = describe_call(Runtime(options), call_request);
   const std::vector<Target> targets = parse_targets(request.targets, options);
-  if (has_lines || !request.output.empty()) {
-    std::string lines;
-    for (const Target target : targets) {
-      lines +=
-          runtime::manifest_lines(call.kernel, place_for(call, target).arguments(), target.name());
+  with_member_names(call, [&] {
+    if (has_lines || !request.output.empty()) {
+      std::string lines;
+      for (const Target target : targets) {
+        lines += runtime::manifest_lines(call.kernel, place_for(call, target).arguments(),
+                                         target.name());
+      }
+      precompile(options, request, lines, json);
+    } else if (request.stage.empty()) {
+      store(options, call, targets, request.explain, json);
+    } else {
+      emit(call, targets, request.stage, json);
     }
-    precompile(options, request, lines, json);
-  } else if (request.stage.empty()) {
-    store(options, call, targets, json);
-  } else {
-    emit(call, targets, request.stage, json);
-  }
+  });
   return 0;
 }
 

@@ -1,7 +1,5 @@
 #include <fmt/format.h>
 
-#include <algorithm>
-
 #include "src/runtime/diagnosis.hpp"
 #include "tools/cli/commands.hpp"
 #include "tools/cli/errors.hpp"
@@ -13,17 +11,10 @@ namespace {
 
 using runtime::Finding;
 
-/// The devices that have a working compiler.
 std::vector<std::string> ready_devices(const std::vector<Finding>& findings) {
-  const auto works = [&](std::string_view topic) {
-    return std::ranges::any_of(findings,
-                               [&](const Finding& f) { return f.topic == topic && f.ok; });
-  };
   std::vector<std::string> devices;
   for (const Finding& finding : findings) {
-    const bool has_compiler = (finding.topic == "cpu" && works("llvm")) ||
-                              (finding.topic.starts_with("cuda:") && works("nvrtc"));
-    if (finding.ok && has_compiler) devices.push_back(finding.topic);
+    if (finding.is_ready_device) devices.push_back(finding.topic);
   }
   return devices;
 }

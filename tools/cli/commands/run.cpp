@@ -9,6 +9,7 @@
 #include "tools/cli/errors.hpp"
 #include "tools/cli/json.hpp"
 #include "tools/cli/measure.hpp"
+#include "tools/cli/member_names.hpp"
 #include "tools/cli/output_files.hpp"
 #include "tools/cli/report.hpp"
 
@@ -76,18 +77,29 @@ void add(Report& report, const Comparison& comparison) {
                             {"tolerance", comparison.tolerance}};
 }
 
-}  // namespace
+/// A call, with the runtime that was made for it.
+struct Setup {
+  explicit Setup(const CallRequest& request)
+      : options(Options::from_environment()),
+        runtime(options),
+        call(describe_call(runtime, request)) {}
 
-int run_call(const CallRequest& call_request, const RunRequest& request, bool json) {
-  const Options options = Options::from_environment();
-  const Runtime runtime(options);
-  const Call call = describe_call(runtime, call_request);
+  Options options;
+  Runtime runtime;
+  Call call;
+};
+
+void run(const Setup& setup, const std::string& kernel, const RunRequest& request, bool json) {
+  const Options& options = setup.options;
+  const Runtime& runtime = setup.runtime;
+  const Call& call = setup.call;
   const std::vector<Output> outputs = plan_outputs(call, request.outputs);
   const Processor processor(options, request.device);
   const PlacedCall placed(call, processor);
 
   Report report = prepare(runtime, call, placed, processor);
   const Seconds time = processor.time([&] { call.kernel(placed.arguments()); });
+  runtime.check();
   report.rows.push_back(
       {"run", fmt::format("{} moved in {}", format_bytes(call.bytes_moved()), format_time(time))});
   report.fields["run_seconds"] = time.count();
@@ -96,8 +108,7 @@ int run_call(const CallRequest& call_request, const RunRequest& request, bool js
 
   if (request.check || !outputs.empty()) placed.download();
   if (request.check) {
-    const Comparison comparison =
-        compare_with_interpreter(call, placed, call_request.kernel, options);
+    const Comparison comparison = compare_with_interpreter(call, placed, kernel, options);
     add(report, comparison);
     if (comparison.differing > 0) {
       report.print(json);
@@ -110,18 +121,16 @@ int run_call(const CallRequest& call_request, const RunRequest& request, bool js
     report.fields["outputs"].push_back(output.path.native());
   }
   report.print(json);
-  return 0;
 }
 
-int bench_call(const CallRequest& call_request, const std::string& device, bool json) {
-  const Options options = Options::from_environment();
-  const Runtime runtime(options);
-  const Call call = describe_call(runtime, call_request);
+void bench(const Setup& setup, const std::string& device, bool json) {
+  const auto& [options, runtime, call] = setup;
   const Processor processor(options, device);
   const PlacedCall placed(call, processor);
 
   Report report = prepare(runtime, call, placed, processor);
   const Bandwidth speed = measure_bandwidth(call, placed, processor);
+  runtime.check();
   report.rows.push_back({"median", fmt::format("{} moved in {}", format_bytes(speed.bytes),
                                                format_time(speed.call_time))});
   report.rows.push_back({"speed", fmt::format("{:.1f} GB/s, {:.0f}% of a plain copy's {:.1f} GB/s",
@@ -131,6 +140,19 @@ int bench_call(const CallRequest& call_request, const std::string& device, bool 
   report.fields["gb_per_second"] = speed.call_gb_per_second();
   report.fields["copy_gb_per_second"] = speed.copy_gb_per_second();
   report.print(json);
+}
+
+}  // namespace
+
+int run_call(const CallRequest& call_request, const RunRequest& request, bool json) {
+  const Setup setup(call_request);
+  with_member_names(setup.call, [&] { run(setup, call_request.kernel, request, json); });
+  return 0;
+}
+
+int bench_call(const CallRequest& call_request, const std::string& device, bool json) {
+  const Setup setup(call_request);
+  with_member_names(setup.call, [&] { bench(setup, device, json); });
   return 0;
 }
 

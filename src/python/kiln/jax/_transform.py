@@ -1,8 +1,4 @@
-"""A rule as an optax transformation.
-
-Its state is a dict with src/optim/layout.hpp's names. Each value is a scalar, or a tree like the
-parameters. An empty entry names the format's version, so that restoring another one fails.
-"""
+"""A rule as an optax transformation."""
 
 import functools
 from typing import Any
@@ -13,125 +9,129 @@ import optax
 
 from kiln import _core
 from kiln._errors import ArgumentError
-from kiln.jax import _ffi
+from kiln.jax import _ffi, _leaves, _state
+from kiln.jax._leaves import members, pruned, refusal
 from kiln.jax._shards import Arrays, Split, on_shards
-from kiln.optim._rule import DTYPES, Program, Rule, float_dtype, mask_value, parsed, require_rule
+from kiln.optim._rule import DTYPES, Rule, Usage, float_dtype, parsed, require_rule
 
-_VERSION = "kiln_version_1"
 _structure: Any = jax.tree.structure
+_Masks = tuple[tuple[str, tuple[float, ...]], ...]
 
 
-def _program(rule: Rule, *, is_sharded: bool = False) -> Program:
-    return rule._program(gives_updates=True, is_sharded=is_sharded, is_stochastic=False)
+def _element(usage: Usage) -> Any:
+    return jnp.float64 if usage.is_wide else jnp.float32
 
 
-def _refusal(problem: str) -> ArgumentError:
-    return ArgumentError(f"transform: {problem}")
-
-
-def _members(name: str, tree: Any, like: Any) -> list[Any]:
-    """The leaves of `tree`, which must be float arrays laid out as those of `like`."""
-    if _structure(tree) != _structure(like):
-        raise _refusal(f"'{name}' is a {_structure(tree)}, but must be a {_structure(like)}")
-    leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(tree)]
-    for leaf, (path, other) in zip(leaves, jax.tree.leaves_with_path(like), strict=True):
-        where = name + jax.tree_util.keystr(path)
-        float_dtype("transform", where, leaf.dtype)
-        if leaf.shape != jnp.shape(other):
-            raise _refusal(f"'{where}' has shape {leaf.shape}, but must have {jnp.shape(other)}")
-    return leaves
-
-
-def _mask_values(mask: Any, tree: Any) -> list[float]:
-    """A bool of the mask may stand for a whole subtree."""
-    is_function = callable(mask) and all(map(callable, jax.tree.leaves(mask)))
-    flags = mask(tree) if is_function else mask
-    values = jax.tree.map(functools.partial(mask_value, "transform"), flags)
-    try:
-        spread = jax.tree.map(lambda x, part: jax.tree.map(lambda _: x, part), values, tree)
-    except ValueError as error:
-        raise _refusal(f"argument 'mask' does not fit the parameters: {error}") from None
-    return list(jax.tree.leaves(spread))
-
-
-def _step(rule: Rule, numbers: Arrays, arrays: Arrays, split: Split | None) -> Arrays:
-    program = _program(rule, is_sharded=split is not None)
+def _step(rule: Rule, usage: Usage, numbers: Arrays, arrays: Arrays, split: Split | None) -> Arrays:
+    program = rule._program(usage._replace(is_sharded=split is not None))
     arguments = numbers | arrays | {"update": arrays["g"]}
     if split is not None:
         for index, count in enumerate(program.sums):
             name = f"totals{index + 1}"
-            arguments |= {"share": split.shares, name: jax.ShapeDtypeStruct((count,), jnp.float32)}
+            totals = jax.ShapeDtypeStruct((count,), _element(usage))
+            arguments |= {"share": split.shares, name: totals}
             own = _ffi.call(program.stages[index], arguments)[name]
             arguments[name] = jax.lax.psum(own, split.axes)
     return _ffi.call(program.stages[-1], arguments)
 
 
-def _init(program: Program, default_dtype: str | None, params: Any) -> Arrays:
-    _members("params", params, params)
-    state: Arrays = {_VERSION: ()}
-    for name, is_scalar, own_dtype, initial, starts_as_parameter, _ in program.state:
-        dtype = DTYPES.get(own_dtype or default_dtype or "")
-        start = jnp.array if starts_as_parameter else jnp.zeros_like
-        state[name] = (
-            jnp.asarray(initial, dtype)
-            if is_scalar
-            else jax.tree.map(functools.partial(start, dtype=dtype), params)
-        )
-    return state
-
-
-def _update(rule: Rule, updates: Any, state: Arrays, params: Any) -> tuple[Any, Arrays]:
-    program = _program(rule)
-    names = sorted([_VERSION, *(entry.name for entry in program.state)])
-    if not isinstance(state, dict) or sorted(state) != names:
-        got = sorted(state) if isinstance(state, dict) else f"a {type(state).__name__}"
-        raise _refusal(f"this rule's state is a dict of {names}, but got {got}")
-    arrays: Arrays = {"g": _members("updates", updates, updates)}
-    if not arrays["g"]:
-        return updates, state
+def _update_arrays(
+    rule: Rule, masks: _Masks, gradients: Any, state: Arrays, params: Any
+) -> tuple[Any, Arrays]:
+    """Every tree has the leaves of `gradients`."""
+    arrays: Arrays = {"g": members("updates", gradients, gradients)}
+    results: Arrays = {}
+    for entry in rule._program(_state.PLAIN).tensors:
+        results[entry.name] = members(entry.name, state[entry.name], gradients)
+        if entry.role == "squares":
+            # Those that 0.1 stored as float16 would round to 0.
+            results[entry.name] = [
+                x.astype(jnp.float32) if x.dtype == jnp.float16 else x for x in results[entry.name]
+            ]
+    if params is not None:
+        arrays["p"] = members("params", params, gradients)
+    usage = _state.usage_for(jax.tree.leaves(arrays), jax.tree.leaves(results))
+    program = rule._program(usage)
     for entry in program.state:
-        value = state[entry.name]
-        arrays[entry.name] = value if entry.is_scalar else _members(entry.name, value, updates)
-    results = {entry.name: arrays[entry.name] for entry in program.state} | {"update": arrays["g"]}
-    if "p" in program.stages[-1].parameters:
-        if params is None:
-            raise _refusal("this rule reads the parameters, so pass them to update()")
-        arrays["p"] = _members("params", params, updates)
+        if entry.shape == "scalar":
+            results[entry.name] = jnp.asarray(state.get(entry.name, 0), DTYPES[entry.dtype])
+    arrays |= results
 
-    numbers: Arrays = {}
-    for name, kind, setting, value, counter in program.inputs:
+    numbers: Arrays = {name: list(flags) for name, flags in masks}
+    for name, kind, setting, value, counter, *_ in program.inputs:
         if kind == "schedule":
-            arrays[name] = jnp.asarray(value(state[counter]), jnp.float32)
+            arrays[name] = jnp.asarray(value(state[counter]), _element(usage))
             if arrays[name].ndim != 0:
-                raise _refusal(f"the schedule '{setting}' gave shape {arrays[name].shape}")
-        elif kind == "mask":
-            numbers[name] = _mask_values(value, updates if params is None else params)
-        else:
+                raise refusal(f"the schedule '{setting}' gave shape {arrays[name].shape}")
+        elif kind == "deferred":
+            arrays[name] = jnp.asarray(value, float)
+        elif kind != "mask":
             numbers[name] = value
 
-    work = functools.partial(_step, rule, numbers)
+    work = functools.partial(_step, rule, usage, numbers)
+    results["update"] = arrays["g"]
     written = on_shards(work, arrays, results, leader="p" if "p" in arrays else "g")
-    tree = _structure(updates)
-    trees = {name: tree.unflatten(x) if isinstance(x, list) else x for name, x in written.items()}
-    return trees.pop("update"), trees | {_VERSION: ()}
+    for name, value in written.items():
+        if isinstance(value, list):
+            written[name] = _structure(gradients).unflatten(value)
+        elif name in state:
+            written[name] = value.astype(jnp.result_type(state[name]))
+    return written.pop("update"), written
+
+
+def _no_update(gradient: Any) -> Any:
+    """For a leaf that is no number. optax.apply_updates cannot add an integer's float0."""
+    is_float0 = getattr(gradient, "dtype", None) == jax.dtypes.float0
+    return jnp.zeros(gradient.shape, bool) if is_float0 else gradient
+
+
+def _update(rule: Rule, jitted: Any, updates: Any, given: Any, params: Any) -> tuple[Any, Any]:
+    """Only the leaves that have a gradient go through `jitted`. The rest stay as they are."""
+    program, state = rule._program(_state.PLAIN), _state.checked(rule, given)
+    gradients = _leaves.numeric(updates)
+    if not jax.tree.leaves(gradients):
+        return updates, given
+    reads_params = "p" in program.stages[-1].parameters
+    if reads_params and params is None:
+        raise refusal("this rule reads the parameters, so pass them to update()")
+    masks = tuple(
+        (x.name, _leaves.mask_values(x.value, updates if params is None else params, gradients))
+        for x in program.inputs
+        if x.kind == "mask"
+    )
+    trees = {x.name: pruned(x.name, state[x.name], gradients) for x in program.tensors}
+    weights = pruned("params", params, gradients) if reads_params else None
+    steps, written = jitted(masks, gradients, {**state, **trees}, weights)
+
+    for name in trees:
+        written[name] = _leaves.beside(
+            name, lambda new, old: old if new is None else new, written[name], state[name]
+        )
+    steps = _leaves.beside(
+        "updates", lambda step, old: _no_update(old) if step is None else step, steps, updates
+    )
+    return steps, type(state)(state | written) if state is given else given
 
 
 def transform(rule: Rule, *, state_dtype: object = None) -> optax.GradientTransformation:
     """Updates have the gradients' dtypes. State has `state_dtype`, unless its rule names one."""
     require_rule("transform", rule)
-    dtype = None if state_dtype is None else float_dtype("transform", "state_dtype", state_dtype)
-    jitted = jax.jit(functools.partial(_update, rule))
+    option = "" if state_dtype is None else float_dtype("transform", "state_dtype", state_dtype)
+    # A dtype that cannot hold the state is refused here, and not by `init`.
+    for entry in rule._program(_state.PLAIN).tensors:
+        entry.dtype_for("f32", option)
+    jitted = jax.jit(functools.partial(_update_arrays, rule), static_argnums=0)
 
     def update(updates: Any, state: Any, params: Any = None, **_: Any) -> Any:
-        return jitted(updates, state, params)
+        return _update(rule, jitted, updates, state, params)
 
-    init = functools.partial(_init, _program(rule), dtype)
+    init = functools.partial(_state.initial, rule, option)
     return optax.GradientTransformationExtraArgs(init, update)
 
 
 @jax.jit
 def _swapped(params: Any, z: Any, b1: Any) -> Any:
-    arrays = {"p": _members("params", params, z), "z": jax.tree.leaves(z), "beta1": b1}
+    arrays = {"p": members("params", params, z), "z": jax.tree.leaves(z), "beta1": b1}
     stage = parsed(_core.library_text("schedule_free_swap"))
     written = on_shards(
         lambda local, _: _ffi.call(stage, local), arrays, {"p": arrays["p"]}, leader="p"
@@ -143,10 +143,15 @@ def eval_params(state: Any, params: Any) -> Any:
     def is_ours(node: object) -> bool:
         return isinstance(node, dict) and "schedule_free_z" in node
 
+    def merged(average: Any, leaf: Any) -> Any:
+        return leaf if average is None else average.astype(jnp.result_type(leaf))
+
     found = list(filter(is_ours, jax.tree.leaves(state, is_leaf=is_ours)))
     if len(found) != 1:
         raise ArgumentError(
             "schedule_free_eval_params: argument 'state' must hold the state of one schedule_free "
             f"rule from kiln.optim, but holds {len(found)}"
         )
-    return _swapped(params, found[0]["schedule_free_z"], found[0]["schedule_free_b1"])
+    z = found[0]["schedule_free_z"]
+    averages = _swapped(pruned("params", params, z), z, found[0]["schedule_free_b1"])
+    return _leaves.beside("params", merged, averages, params)

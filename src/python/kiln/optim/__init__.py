@@ -34,6 +34,13 @@ __all__ = [
 # A function is given the count as a 0-d int32 array of the framework, on the parameters' device.
 _Scalar = float | _Schedule | _Callable[[_Any], _Any]
 
+
+class _AtLeast(str):
+    """A default dtype, which float64 parameters widen."""
+
+
+_FLOAT32 = _AtLeast("float32")
+
 # In each function, `locals()` is the arguments by name.
 
 
@@ -116,11 +123,13 @@ def MultiSteps(
     every_k_schedule: _Scalar,
     use_grad_mean: bool = True,
     should_skip_update_fn: object = None,
-    accumulator_dtype: object = "float32",
+    accumulator_dtype: object = _FLOAT32,
 ) -> _Rule:
     """`should_skip_update_fn` may be optax's `skip_not_finite`, or None."""
     settings = dict(locals())
     del settings["should_skip_update_fn"]
+    if accumulator_dtype is _FLOAT32:
+        settings["least_dtype"] = str(settings.pop("accumulator_dtype"))
     rule = _Rule("MultiSteps", settings, [settings.pop("opt")])
     if should_skip_update_fn is None:
         return rule
@@ -153,17 +162,19 @@ def schedule_free_eval_params(state: _Any, params: _Any) -> _Any:
 
 
 def linear_schedule(
-    init_value: float, end_value: float, transition_steps: int, transition_begin: int = 0
+    init_value: float, end_value: float, transition_steps: float, transition_begin: float = 0
 ) -> _Schedule:
     return _Schedule("linear_schedule", locals())
 
 
-def warmup_constant_schedule(init_value: float, peak_value: float, warmup_steps: int) -> _Schedule:
+def warmup_constant_schedule(
+    init_value: float, peak_value: float, warmup_steps: float
+) -> _Schedule:
     return _Schedule("warmup_constant_schedule", locals())
 
 
 def cosine_decay_schedule(
-    init_value: float, decay_steps: int, alpha: float = 0.0, exponent: float = 1.0
+    init_value: float, decay_steps: float, alpha: float = 0.0, exponent: float = 1.0
 ) -> _Schedule:
     return _Schedule("cosine_decay_schedule", locals())
 
@@ -171,8 +182,8 @@ def cosine_decay_schedule(
 def warmup_cosine_decay_schedule(
     init_value: float,
     peak_value: float,
-    warmup_steps: int,
-    decay_steps: int,
+    warmup_steps: float,
+    decay_steps: float,
     end_value: float = 0.0,
     exponent: float = 1.0,
 ) -> _Schedule:

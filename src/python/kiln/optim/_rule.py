@@ -3,7 +3,7 @@
 import functools
 import numbers
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import kiln
@@ -12,24 +12,42 @@ from kiln._errors import ArgumentError
 from kiln._frameworks import describe
 
 # Kiln's names for the dtypes of state, and those that torch, JAX and NumPy share.
-DTYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16", "i32": "int32", "bool": "bool"}
+FLOATS = {"f64": "float64", "f32": "float32", "bf16": "bfloat16", "f16": "float16"}
+DTYPES = FLOATS | {"i32": "int32", "bool": "bool"}
+
+# src/optim/layout.hpp explains the fields of the next three.
+
+
+class Usage(NamedTuple):
+    gives_updates: bool = False
+    is_sharded: bool = False
+    rounds_stochastically: bool = False
+    is_wide: bool = False
+    has_narrow_state: bool = False
+    has_groups: bool = False
+    keeps_idle_state: bool = False
 
 
 class State(NamedTuple):
     name: str
-    is_scalar: bool
+    shape: str
+    role: str
     dtype: str  # Empty where the rule names none.
+    dtype_for: Callable[[str, str], str]  # From the parameter's, and `state_dtype` or "".
     initial: float
-    starts_as_parameter: bool
-    is_accumulator: bool
+    counter: str
 
 
 class Input(NamedTuple):
     name: str
-    kind: str  # "number", "member_number", "mask" or "schedule".
+    kind: str  # "number", "member_number", "mask", "schedule" or "deferred".
     setting: str
-    value: Any  # The user's own object, for a mask or a schedule.
+    value: Any  # The user's own object, for the last three kinds.
     counter: str
+    # An optimizer that 0.1 pickled whole has inputs without these.
+    group_key: str = ""
+    range: tuple[str, float, float] = ("", 0, 0)
+    is_scale: bool = False
 
 
 class Stage(NamedTuple):
@@ -45,6 +63,11 @@ class Program(NamedTuple):
     state: list[State]
     inputs: list[Input]
     sums: list[int]
+    group: dict[str, float]
+
+    @property
+    def tensors(self) -> list[State]:
+        return [entry for entry in self.state if entry.shape == "tensor"]
 
 
 @functools.lru_cache(maxsize=64)
@@ -56,11 +79,11 @@ def parsed(text: str) -> Stage:
 def float_dtype(caller: str, name: str, dtype: object) -> str:
     """Kiln's name for a dtype of torch, JAX or NumPy, or for a string such as "bfloat16"."""
     text = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
-    for ours in ("f32", "bf16", "f16"):
-        if text in (ours, DTYPES[ours]):
+    for ours, theirs in FLOATS.items():
+        if text in (ours, theirs):
             return ours
     raise ArgumentError(
-        f"{caller}: argument '{name}' must be float32, bfloat16 or float16, but got {text}"
+        f"{caller}: argument '{name}' must be float64, float32, bfloat16 or float16, but got {text}"
     )
 
 
@@ -76,6 +99,12 @@ def _is_traced(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("jax.core"), "Tracer", ()))
 
 
+def _is_deferred(name: str, value: Any) -> bool:
+    """A JAX array may be traced in a later call, so a momentum of 0 must not drop its state."""
+    is_jax = isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
+    return _is_traced(value) or (is_jax and name in ("b1", "momentum") and bool(value == 0))
+
+
 class _Description:
     """A call to one of kiln.optim's functions, which has been checked."""
 
@@ -86,7 +115,7 @@ class _Description:
             for key, value in settings.items()
             if value is not None or not (key == "mask" or self._is_dtype(key))
         }
-        # The masks and the user's own schedules, by the numbers that C++ knows them by.
+        # The masks, traced numbers and user's schedules, by the numbers that C++ knows them by.
         self._supplied: dict[int, object] = {}
         self._node = _core.make_node(
             name,
@@ -104,13 +133,12 @@ class _Description:
             self._supplied[id(value)] = value
             return id(value)
         if isinstance(value, _Description):
+            self._supplied |= value._supplied
             return value._node
         is_array = getattr(value, "ndim", None) == 0 and hasattr(value, "item")
-        if is_array and _is_traced(value):
-            raise ArgumentError(
-                f"{self._name}: argument '{name}' has no value yet; pass a traced learning rate "
-                "or weight decay as a schedule, as in `lambda count: rate`"
-            )
+        if is_array and _is_deferred(name, value):
+            self._supplied[id(value)] = value
+            return (id(value),)
         number = value.item() if is_array else value
         if not isinstance(number, numbers.Real):
             raise ArgumentError(
@@ -151,23 +179,23 @@ class Rule(_Description):
     """Turns gradients into updates. Give it to kiln.torch.Optimizer or kiln.jax.transform."""
 
     @functools.cached_property
-    def _programs(self) -> dict[tuple[bool, bool, bool], Program]:
+    def _programs(self) -> dict[Usage, Program]:
         return {}
 
-    def _program(self, *, gives_updates: bool, is_sharded: bool, is_stochastic: bool) -> Program:
-        usage = (gives_updates, is_sharded, is_stochastic)
+    def _program(self, usage: Usage) -> Program:
         if usage not in self._programs:
-            texts, state, inputs, sums = _core.compose(self._node, *usage)
+            texts, state, inputs, sums, group = _core.compose(self._node, usage._asdict())
             self._programs[usage] = Program(
                 [parsed(text) for text in texts],
                 [State(*fields) for fields in state],
                 [self._resolve(Input(*fields)) for fields in inputs],
                 sums,
+                group,
             )
         return self._programs[usage]
 
     def _resolve(self, given: Input) -> Input:
-        if given.kind in ("mask", "schedule"):
+        if given.kind in ("mask", "schedule", "deferred"):
             return given._replace(value=self._supplied[given.value])
         return given
 

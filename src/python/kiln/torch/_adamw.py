@@ -11,9 +11,10 @@ from kiln.torch._fused import FusedOptimizer
 class AdamW(FusedOptimizer):
     """torch.optim.AdamW, fused.
 
-    `foreach`, `capturable` and `fused` are accepted and change no step: it is always fused, and
-    can always be captured. `state_dtype` is the moments', by default the parameter's.
-    `stochastic_rounding` rounds 16-bit stores up or down by noise that `seed` decides.
+    A step is always one kernel that can be captured, so `foreach` and `capturable` change nothing.
+    With `fused`, it undoes a GradScaler's scale itself. `state_dtype` is the moments', by default
+    the parameter's, or float32 for float16. `stochastic_rounding` rounds 16-bit weights up or down
+    by noise that `seed` decides.
     """
 
     _kernel_name = "adamw"
@@ -49,7 +50,7 @@ class AdamW(FusedOptimizer):
             "fused": fused,
             "decoupled_weight_decay": True,
         }
-        super().__init__(params, defaults, state_dtype, stochastic_rounding, seed)
+        super().__init__(params, defaults, state_dtype, stochastic_rounding, seed, fused)
 
     def state_dict(self) -> dict[str, Any]:
         """As torch's AdamW would save it, which keeps step counts on the CPU unless told not to."""
@@ -70,6 +71,12 @@ class AdamW(FusedOptimizer):
             self._require("betas", beta, "lie in [0, 1)", lambda x: 0 <= x < 1)
         if group["differentiable"]:
             raise self._refusal("argument 'differentiable' must be False: a step has no gradient")
+        if not group["decoupled_weight_decay"]:
+            raise self._refusal("a group cannot turn 'decoupled_weight_decay' off")
+
+    def _loaded_groups(self, checkpoint: dict[str, Any]) -> list[Group]:
+        """As torch's AdamW reads a checkpoint of Adam."""
+        return [x | {"decoupled_weight_decay": True} for x in super()._loaded_groups(checkpoint)]
 
     def _moments(self, group: Group) -> dict[str, str]:
         moments = {"m": "exp_avg", "v": "exp_avg_sq"}

@@ -1,6 +1,5 @@
 """What every front end of attention shares: its arguments, autocast and the dropout's seed."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,8 +7,14 @@ from torch import Tensor
 
 from kiln._errors import ArgumentError
 from kiln._frameworks import describe
-from kiln.torch._attention_operator import OPTIONS, run
+from kiln.torch._attention_operator import LEARNED, OPTIONS, run
+from kiln.torch._operator import of_one_dtype
 from kiln.torch._scalars import integer, real
+
+# The kernel rounds the probability to a multiple of 2^-16, and takes none that rounds to 1.
+_DROPS_ALL = 1 - 2.0**-17
+_LEAST_SCALE = torch.finfo(torch.float32).tiny
+_RANKS = {"bias": 4, "mask": 4, "slopes": 2, "sinks": 2}
 
 
 def is_causal_bias(value: object) -> bool:
@@ -25,8 +30,8 @@ def require_tensor(caller: str, name: str, value: object, *axes: str) -> None:
         )
     if value.is_nested:
         raise ArgumentError(
-            f"{caller}: argument '{name}' is a nested tensor; pad it, or pack it for "
-            "kiln.compat.flash_attn.flash_attn_varlen_func"
+            f"{caller}: argument '{name}' is a nested tensor; only "
+            "kiln.torch.scaled_dot_product_attention takes those, as its query, key and value"
         )
     if is_causal_bias(value):
         raise ArgumentError(
@@ -47,10 +52,10 @@ def refuse_gradient(caller: str, name: str, value: object) -> None:
 
 
 def dropout_of(caller: str, name: str, value: object) -> float | None:
-    probability = real(caller, name, value)
-    if not 0 <= probability < 1:
+    probability = float(value) if type(value) is bool else real(caller, name, value)
+    if not 0 <= probability <= 1:
         raise ArgumentError(
-            f"{caller}: argument '{name}' must be at least 0 and less than 1, but got {probability}"
+            f"{caller}: argument '{name}' must be from 0 to 1, but got {probability}"
         )
     return probability if probability > 0 else None
 
@@ -60,30 +65,18 @@ def with_rank(tensor: Tensor, rank: int) -> Tensor:
     return tensor[(None,) * (rank - tensor.ndim)] if tensor.ndim < rank else tensor
 
 
-def autocast(*tensors: Tensor) -> Sequence[Tensor]:
-    """As torch casts the operands of a matrix product."""
-    kind = "cuda" if tensors[0].is_cuda else "cpu"
-    if not torch.is_autocast_enabled(kind):
-        return tensors
-    dtype = torch.get_autocast_dtype(kind)
-    return [
-        x.to(dtype) if x.dtype != dtype and x.is_floating_point() and x.itemsize < 8 else x
-        for x in tensors
-    ]
-
-
 def _converted(caller: str, name: str, value: Any) -> Any:
     kind = OPTIONS[name]
-    if kind == "bool?":
-        return bool(value)
-    if name != "bias":
+    if name not in LEARNED:
         refuse_gradient(caller, "alibi_slopes" if name == "slopes" else name, value)
     if kind == "float?":
         return real(caller, name, value)
     if kind == "SymInt?":
         return integer(caller, name, value)
-    require_tensor(caller, name, value)
-    return with_rank(value, 4 if name in ("bias", "mask") else 2 if name == "slopes" else 1)
+    require_tensor(caller, name, value, *(["heads"] if name == "sinks" else []))
+    if name == "sinks" and value.is_floating_point():
+        value = value.float()
+    return with_rank(value, _RANKS.get(name, 1))
 
 
 def attend(caller: str, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
@@ -92,18 +85,20 @@ def attend(caller: str, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tupl
     The output is contiguous, and with `heads_last` is [batch, length, heads, dim].
     """
     values = {
-        name: _converted(caller, name, value)
+        name: bool(value) if OPTIONS[name] == "bool?" else _converted(caller, name, value)
         for name, value in options.items()
         if value is not None
     }
-    # A caller who chose one 16-bit dtype keeps it, as with flash-attention.
-    if q.dtype == torch.float32 or not q.dtype == k.dtype == v.dtype:
-        q, k, v = autocast(q, k, v)
+    q, k, v = of_one_dtype(q, k, v)
     scale = values.get("scale")
-    if scale is not None and scale <= 0:
+    if scale is not None and scale < _LEAST_SCALE:
         # The kernel takes only a positive scale.
-        q, values["scale"] = (-q, -scale) if scale < 0 else (q * 0, 1.0)
+        q, values["scale"] = (-q, -scale) if scale <= -_LEAST_SCALE else (q * 0, 1.0)
     if "dropout" in values:
+        if values["dropout"] >= _DROPS_ALL:
+            del values["dropout"]
+            o, lse = run(q, k, v, values)
+            return o * 0, lse
         # Drawn on the device, so that checkpointing replays it and a CUDA graph renews it.
         values["seed"] = torch.randint(1 << 62, (1,), device=q.device)
     return run(q, k, v, values)

@@ -20,6 +20,7 @@ class _Options(TypedDict, total=False):
     alibi_slopes: Tensor | None
     window: Window | None
     softcap: float | None
+    sinks: Tensor | None
     block_layout: BlockLayout | None
     dropout: float
     deterministic: bool
@@ -54,6 +55,7 @@ def attention(
     dropout: float = 0.0,
     deterministic: bool = False,
     return_lse: bool = False,
+    sinks: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """softmax(scale * q k^T + bias) v, on tensors that are [batch, heads, length, dim].
 
@@ -61,7 +63,8 @@ def attention(
     where it is True; both broadcast. With unequal lengths, `causal` must name its corner:
     "top_left" or "bottom_right". `window` is how many keys a query sees before and after its own
     position, with None for no limit. `block_layout` names the only blocks to compute. A query that
-    sees no key gets 0. `deterministic` makes the gradients repeat to the bit.
+    sees no key gets 0. `deterministic` makes the gradients repeat to the bit. `sinks` has a logit
+    for each head, which joins the softmax's denominator and has no value.
     """
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         require_tensor("attention", name, tensor, "batch", "heads", "length", "dim")
@@ -97,6 +100,7 @@ def attention(
         k,
         v,
         bias=bias,
+        sinks=sinks,
         mask=mask,
         slopes=alibi_slopes,
         scale=scale,

@@ -11,25 +11,15 @@ from torch.optim.optimizer import ParamsT
 from kiln._errors import ArgumentError
 from kiln.torch import _checkpoint
 from kiln.torch._checkpoint import Group, State
+from kiln.torch._loss_scaling import LossScaling, unscale_gradients
 from kiln.torch._scalars import integer, real
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 Arguments = dict[str, Any]
 
 
-def scalar_on(device: torch.device, value: Any) -> Any:
-    """torch lets a scalar have shape [1], and live on another GPU than a parameter."""
-    if not isinstance(value, torch.Tensor) or value.numel() != 1:
-        return value
-    return value.reshape(()) if value.is_cpu else value.reshape(()).to(device)
-
-
 class BaseOptimizer(torch.optim.Optimizer, abc.ABC):
-    # GradScaler then sets `grad_scale` and `found_inf` for the step, and waits for neither.
-    _step_supports_amp_scaling = True
-    _last_found_inf: torch.Tensor | None = None
-
     def __init__(
         self,
         params: ParamsT,
@@ -37,7 +27,9 @@ class BaseOptimizer(torch.optim.Optimizer, abc.ABC):
         state_dtype: torch.dtype | None,
         stochastic_rounding: bool,
         seed: int,
+        fused: bool | None = None,
     ) -> None:
+        self._scaling = LossScaling(is_fused=bool(fused))
         options = {
             "kiln_version": _checkpoint.VERSION,
             "state_dtype": state_dtype,
@@ -45,6 +37,21 @@ class BaseOptimizer(torch.optim.Optimizer, abc.ABC):
             "seed": integer(type(self).__name__, "seed", seed),
         }
         super().__init__(params, defaults | options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_scaling": LossScaling(self._scaling.is_fused)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.__dict__.setdefault("_scaling", LossScaling(bool(self.defaults.get("fused"))))
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        return self._scaling.answer_scaler()
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, is_fused: bool) -> None:
+        self._scaling.is_fused = is_fused
 
     @abc.abstractmethod
     def _update(self) -> None:
@@ -57,7 +64,7 @@ class BaseOptimizer(torch.optim.Optimizer, abc.ABC):
     def _check_group(self, group: Group) -> None:
         if group["state_dtype"] not in (None, *_DTYPES):
             raise self._refusal(
-                "argument 'state_dtype' must be None, float32, bfloat16 or float16, "
+                "argument 'state_dtype' must be None, float64, float32, bfloat16 or float16, "
                 f"but got {group['state_dtype']!r}"
             )
         if not 0 <= group["seed"] < 2**64:
@@ -72,8 +79,8 @@ class BaseOptimizer(torch.optim.Optimizer, abc.ABC):
     def _check_first_step(self, parameter: torch.Tensor) -> None:
         if parameter.dtype not in _DTYPES:
             raise self._refusal(
-                f"a parameter is {parameter.dtype}, but the update is computed in float32; "
-                "parameters must be float32, bfloat16 or float16"
+                f"a parameter is {parameter.dtype}, but must be float64, float32, bfloat16 or "
+                "float16"
             )
         if parameter.is_cuda and torch.cuda.is_current_stream_capturing():
             raise self._refusal(
@@ -110,7 +117,7 @@ class BaseOptimizer(torch.optim.Optimizer, abc.ABC):
     @property
     def step_was_skipped(self) -> bool:
         """Whether a GradScaler found an inf or a NaN in the last step. It waits for the GPU."""
-        return self._last_found_inf is not None and bool(self._last_found_inf)
+        return self._scaling.was_skipped()
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -127,16 +134,21 @@ class BaseOptimizer(torch.optim.Optimizer, abc.ABC):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _update_eagerly(self) -> None:
+        self._scaling.record_step(getattr(self, "found_inf", None))
         with torch.no_grad():
             self._update()
-        self._last_found_inf = getattr(self, "found_inf", None)
+            # The update unscales as it reads, so a refused step leaves the gradients as they were.
+            if (scale := getattr(self, "grad_scale", None)) is not None:
+                unscale_gradients(
+                    [p for group in self.param_groups for p in group["params"]], scale
+                )
 
     def _loaded_groups(self, checkpoint: dict[str, Any]) -> list[Group]:
         saved = checkpoint["param_groups"]
         return _checkpoint.completed_groups(type(self).__name__, saved, self.param_groups)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As torch's, but state keeps the dtype that it was saved in, or takes `state_dtype`."""
+        """As torch's, but state takes `state_dtype`, or else keeps its own, widened if float16."""
         restored: dict[torch.Tensor, State] = {}
 
         def take_state(_: object, checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from kiln import _core
 from kiln._errors import ArgumentError
@@ -18,9 +19,9 @@ def _lasting_tensors() -> Iterator[None]:
     """Makes tensors that can outlive the caller's mode.
 
     Those of inference mode cannot be saved for a backward pass, and those of a torch.func transform
-    have no memory of their own.
+    or of a fake mode have no memory of their own.
     """
-    with torch.inference_mode(False), torch._C._DisableFuncTorch():
+    with torch.inference_mode(False), torch._C._DisableFuncTorch(), _disable_current_modes():
         yield
 
 
@@ -67,7 +68,8 @@ class BlockLayout:
     """Which blocks of keys each block of queries sees. Make it once, and reuse it.
 
     `layout` holds 0 and 1, as [rows, columns] or [heads, rows, columns], and `block` is 16, 32, 64
-    or 128 tokens. It is copied at once to the device of `layout`, and to others on first use.
+    or 128 tokens. This is a copy, which nothing changes. It goes at once to the device of
+    `layout`, and to others on first use.
     """
 
     __module__ = "kiln.torch"
@@ -109,4 +111,7 @@ class BlockLayout:
                     f"{caller}: the layout is for {blocks * block} {what}, in {blocks} blocks of "
                     f"{block}, but there are {length}"
                 )
-        return self._tables.on(q.device)
+        return self._tables_on(q.device)
+
+    def _tables_on(self, device: torch.device) -> tuple[Tensor, ...]:
+        return self._tables.on(device)

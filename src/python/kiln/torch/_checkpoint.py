@@ -4,11 +4,13 @@ Version 1 adds `ADDED_KEYS`. A group without them comes from another optimizer, 
 the one that loads it.
 """
 
+import copy
 from typing import Any
 
 import torch
 
 from kiln._errors import ArgumentError
+from kiln.torch._counter import counter_at
 from kiln.torch._shards import is_sharded
 
 VERSION = 1
@@ -16,6 +18,11 @@ ADDED_KEYS = ("kiln_version", "state_dtype", "stochastic_rounding", "seed")
 
 Group = dict[str, Any]
 State = dict[str, Any]
+
+
+def default_state_dtype(dtype: torch.dtype) -> torch.dtype:
+    """That of a parameter's state. float16 has too little range for a gradient's square."""
+    return torch.float32 if dtype == torch.float16 else dtype
 
 
 def completed_groups(caller: str, saved: list[Group], current: list[Group]) -> list[Group]:
@@ -40,9 +47,9 @@ def restored_state(
 ) -> State:
     """A copy of one parameter's state, on its device. torch would cast it to its dtype too.
 
-    A moment whose dtype is None keeps the one that it was saved in.
+    A moment whose dtype is None keeps the one that it was saved in, unless that is float16.
     """
-    state = dict(saved)
+    state = {name: copy.deepcopy(x) for name, x in saved.items() if name not in moments}
     for name, dtype in moments.items():
         if name not in saved:
             raise ArgumentError(f"{where} has no '{name}'; another kind of optimizer saved it")
@@ -56,10 +63,9 @@ def restored_state(
                 f"{where} has an '{name}' that is not sharded as the parameter is; load it with "
                 "torch.distributed.checkpoint.state_dict.set_optimizer_state_dict"
             )
-        state[name] = torch.empty_like(parameter, dtype=dtype or saved[name].dtype)
+        kept = dtype or default_state_dtype(saved[name].dtype)
+        state[name] = torch.empty_like(parameter, dtype=kept)
         state[name].copy_(saved[name])
     if "step" in saved:
-        state["step"] = torch.tensor(
-            float(saved["step"]), dtype=torch.float32, device=parameter.device
-        )
+        state["step"] = counter_at(float(saved["step"]), parameter.device)
     return state

@@ -1,4 +1,4 @@
-"""A forward and a backward kernel as one torch operator."""
+"""A forward kernel, and a backward one or its derivative, as one torch operator."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from kiln._errors import ArgumentError
-from kiln.torch._derivatives import call_operator
-from kiln.torch._functional import Functional
+from kiln.torch._functional import Backward, DerivedBackward, Functional
 
 if TYPE_CHECKING:
     from kiln._core import Kernel
@@ -33,26 +32,29 @@ def _check_pair(forward: Functional, backward: Functional) -> None:
                 )
 
 
-def differentiable(forward: Kernel, backward: Kernel) -> Callable[..., Any]:
+def differentiable(forward: Kernel, backward: Kernel | None = None) -> Callable[..., Any]:
     """A function that takes `forward`'s inputs, returns its `out` tensors and has a gradient.
 
-    `backward` finds its arguments by name. It may read any parameter of `forward`, and `grad_y`
-    for an output `y`. It writes `grad_x` for each input `x` that has a gradient.
+    The compiler derives the gradient, unless there is a `backward`. That finds its arguments by
+    name. It may read any parameter of `forward`, and `grad_y` for an output `y`. It writes `grad_x`
+    for each input `x` that has a gradient.
     """
-    ahead, back = Functional(forward), Functional(backward)
-    _check_pair(ahead, back)
     # torch's compile cache and exported programs know an operator by its name alone.
-    digest = hashlib.sha256(f"{forward._reference} {backward._reference}".encode()).hexdigest()
-    name = f"kiln::{ahead.name}_{digest[:16]}"
+    texts = " ".join(kernel._reference for kernel in (forward, backward) if kernel is not None)
+    name = f"{forward._name}_{hashlib.sha256(texts.encode()).hexdigest()[:16]}"
     if name not in _functions:
+        ahead = Functional(forward)
+        back = DerivedBackward(forward) if backward is None else Backward(backward)
+        if backward is not None:
+            _check_pair(ahead, back)
         _functions[name] = _register(name, ahead, back)
     return _functions[name]
 
 
-def _register(name: str, ahead: Functional, back: Functional) -> Callable[..., Any]:
-    operator, back_operator = ahead.register(name), back.register(f"{name}_backward")
+def _register(name: str, ahead: Functional, back: Backward) -> Callable[..., Any]:
+    back_operator = back.register(ahead.name, f"{name}_backward")
 
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
+    def save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
         values = dict(zip(ahead.inputs + ahead.outputs, [*inputs, *output], strict=True))
         kept = {name: values[name] for name in back.inputs if name in values}
         ctx.names = [name for name, value in kept.items() if isinstance(value, torch.Tensor)]
@@ -62,8 +64,9 @@ def _register(name: str, ahead: Functional, back: Functional) -> Callable[..., A
         ctx.set_materialize_grads(False)
         ctx.outputs = [{"size": y.shape, "dtype": y.dtype, "device": y.device} for y in output]
 
-    def gradients(ctx: Any, grads: list[torch.Tensor | None]) -> tuple[torch.Tensor | None, ...]:
-        for name, is_needed in zip(ahead.inputs, ctx.needs_input_grad, strict=False):
+    def gradients(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        needs = dict(zip(ahead.inputs, ctx.needs_input_grad, strict=False))
+        for name, is_needed in needs.items():
             if is_needed and f"grad_{name}" not in back.outputs:
                 raise ArgumentError(
                     f"{ahead.name}: argument '{name}' requires a gradient, but {back.name} "
@@ -78,16 +81,14 @@ def _register(name: str, ahead: Functional, back: Functional) -> Callable[..., A
                     f"{ahead.name}: output '{name}' has a gradient, but {back.name} reads no "
                     f"'grad_{name}'; detach that output"
                 )
-        results = dict(zip(back.outputs, back_operator(*back.ordered((), values)), strict=True))
-        return tuple(
-            results[f"grad_{name}"] if is_needed else None
-            for name, is_needed in zip(ahead.inputs, ctx.needs_input_grad, strict=False)
-        )
+        needed = [f"grad_{name}" for name in needs if needs[name]]
+        results = back.gradients(back_operator, values, needed)
+        return tuple(results[f"grad_{name}"] if needs[name] else None for name in needs)
 
-    operator.register_autograd(gradients, setup_context=setup_context)
+    operator = ahead.register(ahead.name, name, save=save, gradients=gradients)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        results = call_operator(ahead.name, operator, *ahead.ordered(args, kwargs))
+        results = operator(*ahead.ordered(args, kwargs))
         return results[0] if len(results) == 1 else tuple(results)
 
     call.__name__ = ahead.name

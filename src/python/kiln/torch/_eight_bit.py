@@ -11,14 +11,13 @@ from torch.optim.optimizer import ParamsT
 
 import kiln
 from kiln._errors import ArgumentError
-from kiln.torch import _checkpoint, _shards
+from kiln.torch import _bitsandbytes, _checkpoint, _shards
 from kiln.torch._base import Arguments
+from kiln.torch._bitsandbytes import BLOCK, NESTED
 from kiln.torch._checkpoint import Group, State
 from kiln.torch._fused import FusedOptimizer
-from kiln.torch._scalars import integer
+from kiln.torch._scalars import real
 
-_BLOCK = 256
-_NESTED = "__bnb_optimizer_quant_state__"
 # The number that ends the keys of each moment's state. The first moment has signed levels.
 _NUMBERS = {"m": "1", "v": "2"}
 _LEVELS = """
@@ -30,6 +29,7 @@ kernel levels(table: out f32[256], is_signed: bool) {
 
 @functools.cache
 def _levels(moment: str, device: torch.device) -> torch.Tensor:
+    """All optimizers' kernels read this one table, so state and checkpoints get copies."""
     table = torch.empty(256, dtype=torch.float32, device=device)
     kiln.parse(_LEVELS)(table, moment == "m")
     # The copy waits for the kernel, so that any stream may read the table.
@@ -38,18 +38,28 @@ def _levels(moment: str, device: torch.device) -> torch.Tensor:
 
 
 class _EightBit(FusedOptimizer):
-    def __init__(
-        self, params: ParamsT, defaults: Group, options: Group, rounding: bool, seed: int
-    ) -> None:
+    # Which back end of bitsandbytes saved the checkpoint that is being loaded, if that is known.
+    _saved_on: str | None = None
+
+    def __init__(self, params: ParamsT, defaults: Group, options: Group) -> None:
         for name, allowed in (("args", None), ("is_paged", False), ("amsgrad", False)):
             if options.get(name, allowed) != allowed:
                 raise self._refusal(f"argument '{name}' must be {allowed}")
-        size = integer(type(self).__name__, "min_8bit_size", options["min_8bit_size"])
-        super().__init__(params, defaults | {"min_8bit_size": size}, None, rounding, seed)
+        size = real(type(self).__name__, "min_8bit_size", options["min_8bit_size"])
+        defaults = defaults | {"min_8bit_size": int(size) if size.is_integer() else size}
+        super().__init__(
+            params,
+            defaults,
+            None,
+            options["stochastic_rounding"],
+            options["seed"],
+            options["fused"],
+        )
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
-        self._require_not_negative(group, "lr", "eps", "weight_decay", "min_8bit_size")
+        self._require_not_negative(group, "lr", "eps", "weight_decay")
+        self._require("min_8bit_size", group["min_8bit_size"], "be a number", lambda x: x == x)
         for beta in group["betas"]:
             self._require("betas", beta, "lie in [0, 1)", lambda x: 0 <= x < 1)
         if group["state_dtype"] is not None:
@@ -68,17 +78,35 @@ class _EightBit(FusedOptimizer):
                 "kiln.torch.AdamW or Lion with state_dtype=torch.bfloat16"
             )
 
+    def _own_levels(self, moment: str, device: torch.device) -> torch.Tensor:
+        """The copy that this optimizer's state holds, for all of its parameters."""
+        tables: dict[object, torch.Tensor] = vars(self).setdefault("_tables", {})
+        if (moment, device) not in tables:
+            tables[moment, device] = _levels(moment, device).clone()
+        return tables[moment, device]
+
+    def _is_coded(self, group: Group, parameter: torch.Tensor) -> bool:
+        settings = {"optim_bits": 8, "min_8bit_size": group["min_8bit_size"]}
+        for name, value in _bitsandbytes.overrides_of(parameter).items():
+            if name not in settings:
+                raise self._refusal(
+                    f"bitsandbytes' GlobalOptimManager overrides '{name}' for a parameter; give "
+                    "that parameter a group of its own"
+                )
+            settings[name] = value
+        return bool(settings["optim_bits"] == 8 and parameter.numel() >= settings["min_8bit_size"])
+
     def _start_state(self, group: Group, parameter: torch.Tensor, state: State) -> None:
         self._refuse_shards(parameter)
         size, device = parameter.numel(), parameter.device
-        is_coded = size >= group["min_8bit_size"]
+        is_coded = self._is_coded(group, parameter)
         for moment, key in self._moments(group).items():
             dtype = torch.uint8 if is_coded else torch.float32
             state[key] = torch.zeros(parameter.shape, dtype=dtype, device=device)
             if is_coded:
-                scales = torch.zeros(-(-size // _BLOCK), dtype=torch.float32, device=device)
+                scales = torch.zeros(-(-size // BLOCK), dtype=torch.float32, device=device)
                 state["absmax" + _NUMBERS[moment]] = scales
-                state["qmap" + _NUMBERS[moment]] = _levels(moment, device)
+                state["qmap" + _NUMBERS[moment]] = self._own_levels(moment, device)
         super()._start_state(group, parameter, state)
 
     def _state_lists(
@@ -99,34 +127,68 @@ class _EightBit(FusedOptimizer):
         for key, state in checkpoint["state"].items():
             if "step" in state:
                 tensors = {name: value for name, value in state.items() if name != "step"}
-                checkpoint["state"][key] = {"step": int(state["step"]), _NESTED: tensors}
+                for moment, number in _NUMBERS.items():
+                    if (name := "qmap" + number) in tensors:
+                        # Whoever resets state by zeroing it zeroes these too.
+                        tensors[name].copy_(_levels(moment, tensors[name].device))
+                checkpoint["state"][key] = {"step": int(state["step"]), NESTED: tensors}
         return checkpoint
+
+    def load_state_dict(self, state_dict: dict[str, Any], *, saved_on: str | None = None) -> None:
+        """`saved_on` says whether bitsandbytes ran on "cpu" or "cuda", where nothing else tells."""
+        if saved_on not in (None, "cpu", "cuda"):
+            raise self._refusal(
+                f"argument 'saved_on' must be 'cpu' or 'cuda', but got {saved_on!r}"
+            )
+        self._saved_on = saved_on
+        super().load_state_dict(state_dict)
+
+    def _loaded_groups(self, checkpoint: dict[str, Any]) -> list[Group]:
+        # torch unflattens by the names of the live state, and finds nothing under them.
+        if any(isinstance(state.get("state1"), dict) for state in checkpoint["state"].values()):
+            raise self._refusal(
+                "the checkpoint has an empty 'state1'; 8-bit state is nested, so save and load it "
+                "without flatten_optimizer_state_dict"
+            )
+        if self._saved_on is None:
+            possible = {"cpu", "cuda"}
+            for state in checkpoint["state"].values():
+                possible &= _bitsandbytes.possible_back_ends(_bitsandbytes.unnested(state))
+            self._saved_on = possible.pop() if len(possible) == 1 else None
+        return super()._loaded_groups(checkpoint)
 
     def _restored(self, where: str, saved: State, parameter: torch.Tensor, group: Group) -> State:
         self._refuse_shards(parameter)
-        saved = {key: x for key, x in saved.items() if key != _NESTED} | saved.get(_NESTED, {})
+        saved = _bitsandbytes.unnested(saved)
         moments = self._moments(group)
         if "step" not in saved or ("state2" in saved and "v" not in moments):
             raise ArgumentError(f"{where} is from another kind of optimizer")
         state = _checkpoint.restored_state(where, saved, parameter, dict.fromkeys(moments.values()))
         for moment, key in moments.items():
-            state[key] = _in_memory_order(saved[key]).to(parameter.device, copy=True)
+            if self._saved_on is None and not saved[key].is_contiguous():
+                raise ArgumentError(
+                    f"{where} has a '{key}' that is not contiguous, and bitsandbytes orders such a "
+                    "moment differently on CPUs and on GPUs; say where that run was, with "
+                    "load_state_dict(checkpoint, saved_on='cpu') or saved_on='cuda'"
+                )
+            ordered = _bitsandbytes.in_logical_order(saved[key], self._saved_on)
+            state[key] = ordered.to(parameter.device, copy=True)
             if state[key].dtype == torch.uint8:
-                state |= _restored_scales(where, saved, parameter, moment)
+                state["absmax" + _NUMBERS[moment]] = _restored_scales(
+                    where, saved, parameter, moment
+                )
+                state["qmap" + _NUMBERS[moment]] = self._own_levels(moment, parameter.device)
         return state
 
 
-def _in_memory_order(moment: torch.Tensor) -> torch.Tensor:
-    """bitsandbytes fills a moment in row-major order, even one that has channels_last strides."""
-    return moment.as_strided((moment.numel(),), (1,)).view(moment.shape)
-
-
-def _restored_scales(where: str, saved: State, parameter: torch.Tensor, moment: str) -> State:
+def _restored_scales(
+    where: str, saved: State, parameter: torch.Tensor, moment: str
+) -> torch.Tensor:
     scales, levels = (name + _NUMBERS[moment] for name in ("absmax", "qmap"))
-    blocks = -(-parameter.numel() // _BLOCK)
+    blocks = -(-parameter.numel() // BLOCK)
     if scales not in saved or saved[scales].shape != (blocks,):
         raise ArgumentError(
-            f"{where} needs an '{scales}' of {blocks} scales, one for each {_BLOCK} elements; "
+            f"{where} needs an '{scales}' of {blocks} scales, one for each {BLOCK} elements; "
             "bitsandbytes has had such blocks since version 0.44"
         )
     ours = _levels(moment, parameter.device)
@@ -134,13 +196,14 @@ def _restored_scales(where: str, saved: State, parameter: torch.Tensor, moment: 
     # bitsandbytes works its levels out in float32, so their last bits differ.
     if theirs.shape != ours.shape or not torch.allclose(theirs, ours, rtol=1e-6, atol=0):
         raise ArgumentError(f"{where} has a '{levels}' other than bitsandbytes' dynamic map")
-    return {scales: saved[scales].to(parameter.device, torch.float32, copy=True), levels: ours}
+    restored: torch.Tensor = saved[scales].to(parameter.device, torch.float32, copy=True)
+    return restored
 
 
 class Lion8bit(_EightBit):
     """bitsandbytes' Lion8bit, fused. A tensor smaller than `min_8bit_size` keeps float32 state.
 
-    `stochastic_rounding` rounds 16-bit weights up or down by noise that `seed` decides.
+    The keyword-only options are those of `AdamW`.
     """
 
     _kernel_name = "lion8bit"
@@ -152,15 +215,17 @@ class Lion8bit(_EightBit):
         betas: tuple[float, float] = (0.9, 0.99),
         weight_decay: float = 0,
         args: None = None,
-        min_8bit_size: int = 4096,
+        min_8bit_size: float = 4096,
         is_paged: bool = False,
         *,
         stochastic_rounding: bool = False,
         seed: int = 0,
+        fused: bool = False,
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": 0.0, "weight_decay": weight_decay}
         options = {"args": args, "min_8bit_size": min_8bit_size, "is_paged": is_paged}
-        super().__init__(params, defaults, options, stochastic_rounding, seed)
+        options |= {"stochastic_rounding": stochastic_rounding, "seed": seed, "fused": fused}
+        super().__init__(params, defaults, options)
 
     def _moments(self, group: Group) -> dict[str, str]:
         return {"m": "state1"}
@@ -169,8 +234,8 @@ class Lion8bit(_EightBit):
 class AdamW8bit(_EightBit):
     """bitsandbytes' AdamW8bit, fused. A tensor smaller than `min_8bit_size` keeps float32 state.
 
-    As there, `optim_bits` must be 32, and the state has 8. `stochastic_rounding` rounds 16-bit
-    weights up or down by noise that `seed` decides.
+    As there, `optim_bits` must be 32, and the state has 8. The keyword-only options are those of
+    `AdamW`.
     """
 
     _kernel_name = "adamw8bit"
@@ -185,18 +250,18 @@ class AdamW8bit(_EightBit):
         amsgrad: bool = False,
         optim_bits: int = 32,
         args: None = None,
-        min_8bit_size: int = 4096,
+        min_8bit_size: float = 4096,
         is_paged: bool = False,
         *,
         stochastic_rounding: bool = False,
         seed: int = 0,
+        fused: bool = False,
     ) -> None:
         self._require("optim_bits", optim_bits, "be 32", lambda x: x == 32)
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         options = {"args": args, "min_8bit_size": min_8bit_size, "is_paged": is_paged}
-        super().__init__(
-            params, defaults, options | {"amsgrad": amsgrad}, stochastic_rounding, seed
-        )
+        options |= {"stochastic_rounding": stochastic_rounding, "seed": seed, "fused": fused}
+        super().__init__(params, defaults, options | {"amsgrad": amsgrad})
 
     def _moments(self, group: Group) -> dict[str, str]:
         return {"m": "state1", "v": "state2"}

@@ -8,11 +8,10 @@ import torch
 
 from kiln._errors import ArgumentError
 from kiln._frameworks import describe
+from kiln.torch._operator import Operator, Rules
 from kiln.torch._scalars import integer, real
 
 if TYPE_CHECKING:
-    from torch._library.custom_ops import CustomOpDef
-
     from kiln._core import Kernel, Parameter
 
 _DTYPES = {
@@ -51,13 +50,10 @@ class Functional:
         self._types = {name: _schema_type(self._parameters[name]) for name in self.inputs}
         self._check_outputs()
 
-    def register(self, name: str) -> CustomOpDef:
+    def register(self, caller: str, name: str, **rules: Any) -> Operator:
         """An operator that takes what `ordered` gives, and returns a list of the outputs."""
-        parameters = ", ".join(f"{self._types[name]}? a{i}" for i, name in enumerate(self.inputs))
-        schema = f"({parameters}) -> Tensor[]"
-        operator = torch.library.custom_op(name, self._run, mutates_args=(), schema=schema)
-        operator.register_fake(self._allocate)
-        return operator
+        schema = f"({', '.join(self._schema())}) -> Tensor[]"
+        return Operator(caller, name, schema, self._run, Rules(empty=self._allocate, **rules))
 
     def ordered(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """A call's arguments, one for each input and of the operator's types."""
@@ -71,6 +67,9 @@ class Functional:
                 )
         values = [*args, *(kwargs.get(name) for name in self.inputs[len(args) :])]
         return [self._converted(name, values[i]) for i, name in enumerate(self.inputs)]
+
+    def _schema(self) -> list[str]:
+        return [f"{self._types[name]}? a{i}" for i, name in enumerate(self.inputs)]
 
     def _converted(self, name: str, value: Any) -> Any:
         kind = self._types[name]
@@ -143,9 +142,63 @@ class Functional:
 
     def _run(self, *values: Any) -> list[torch.Tensor]:
         results = self._allocate(*values)
-        with torch.no_grad():
-            self._kernel(**dict(zip(self.inputs + self.outputs, [*values, *results], strict=True)))
+        self._kernel(**dict(zip(self.inputs + self.outputs, [*values, *results], strict=True)))
         return results
 
     def _refusal(self, problem: str) -> ArgumentError:
         return ArgumentError(f"{self.name}: {problem}")
+
+
+class Backward(Functional):
+    """A kernel that writes `grad_x` for inputs `x`."""
+
+    def gradients(
+        self, operator: Operator, values: dict[str, Any], needed: list[str]
+    ) -> dict[str, torch.Tensor]:
+        """Those outputs, at least, that `needed` names."""
+        return dict(zip(self.outputs, operator(*self.ordered((), values)), strict=True))
+
+
+class DerivedBackward(Backward):
+    """The compiler's, which writes only the gradients that it is asked for.
+
+    Its operator's last argument has a bit for each of them.
+    """
+
+    def __init__(self, forward: Kernel) -> None:
+        super().__init__(forward._derivative())
+        self.name = forward._name
+
+    def gradients(
+        self, operator: Operator, values: dict[str, Any], needed: list[str]
+    ) -> dict[str, torch.Tensor]:
+        if torch.are_deterministic_algorithms_enabled():
+            values = values | {"deterministic": True}
+        wanted = sum(
+            1 << i
+            for i, name in enumerate(self.outputs)
+            if name in needed or not self._parameters[name]["is_optional"]
+        )
+        results = operator(*self.ordered((), values), wanted)
+        return dict(zip(self._written(wanted), results, strict=True))
+
+    def _schema(self) -> list[str]:
+        return [*super()._schema(), "int wanted"]
+
+    def _check_outputs(self) -> None:
+        if not self.outputs:
+            raise ArgumentError(f"{self.name}: no input is a tensor of floats")
+
+    def _written(self, wanted: int) -> list[str]:
+        return [name for i, name in enumerate(self.outputs) if wanted >> i & 1]
+
+    def _allocate(self, *values: Any) -> list[torch.Tensor]:
+        inputs = dict(zip(self.inputs, values, strict=False))
+        models = (inputs[name.removeprefix("grad_")] for name in self._written(values[-1]))
+        return [x.new_empty(x.shape) for x in models]
+
+    def _run(self, *values: Any) -> list[torch.Tensor]:
+        results = self._allocate(*values)
+        names = self.inputs + self._written(values[-1])
+        self._kernel(**dict(zip(names, [*values[:-1], *results], strict=True)))
+        return results

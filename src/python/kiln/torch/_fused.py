@@ -2,14 +2,16 @@
 
 import abc
 import contextlib
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
 import kiln
 from kiln.torch import _checkpoint, _shards
-from kiln.torch._base import Arguments, BaseOptimizer, scalar_on
+from kiln.torch._base import Arguments, BaseOptimizer
 from kiln.torch._checkpoint import Group, State
+from kiln.torch._counter import saved_count
+from kiln.torch._scalars import scalar_on
 
 
 def _by_device(parameters: list[torch.Tensor]) -> dict[torch.device, Arguments]:
@@ -46,6 +48,37 @@ class FusedOptimizer(BaseOptimizer):
         super()._check_group(group)
         if not hasattr(group["betas"], "__len__") or len(group["betas"]) != 2:
             raise self._refusal(f"argument 'betas' must be a pair, but got {group['betas']!r}")
+        if self._is_too_narrow(group):
+            raise self._refusal(
+                "argument 'state_dtype' cannot be float16, in which small squares of gradients "
+                "vanish; use bfloat16 or float32"
+            )
+
+    def _is_too_narrow(self, group: Group) -> bool:
+        return group["state_dtype"] == torch.float16 and "v" in self._moments(group)
+
+    def _loaded_groups(self, checkpoint: dict[str, Any]) -> list[Group]:
+        groups = super()._loaded_groups(checkpoint)
+        return [x | {"state_dtype": None} if self._is_too_narrow(x) else x for x in groups]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickled optimizer's float16 state is widened, as a checkpoint's is."""
+        super().__setstate__(state)
+        for group in self.param_groups:
+            if self._is_too_narrow(group):
+                group["state_dtype"] = None
+            if group["state_dtype"] is not None:
+                continue
+            for own in (self.state.get(parameter, {}) for parameter in group["params"]):
+                for key in own.keys() & self._moments(group).values():
+                    own[key] = own[key].to(_checkpoint.default_state_dtype(own[key].dtype))
+
+    def state_dict(self) -> dict[str, Any]:
+        checkpoint = super().state_dict()
+        for key, state in checkpoint["state"].items():
+            if "step" in state:
+                checkpoint["state"][key] = state | {"step": saved_count(state["step"])}
+        return checkpoint
 
     def _update(self) -> None:
         kernel = kiln.kernel(self._kernel_name)
@@ -72,7 +105,8 @@ class FusedOptimizer(BaseOptimizer):
                 call |= {"seed": group["seed"], "tensor_id": [first_id + i for i in places]}
             if _shards.any_sharded(parameters):
                 call = _shards.localized(call)
-                if group["stochastic_rounding"]:
+                moments = (x for name in self._moments(group) for x in call[name])
+                if group["stochastic_rounding"] or any(x.element_size() == 2 for x in moments):
                     call["offset"] = _shards.offsets(parameters)
             calls.append(call)
         return calls
@@ -95,9 +129,10 @@ class FusedOptimizer(BaseOptimizer):
         return lists()
 
     def _start_state(self, group: Group, parameter: torch.Tensor, state: State) -> None:
+        dtype = group["state_dtype"] or _checkpoint.default_state_dtype(parameter.dtype)
         for key in self._moments(group).values():
             if key not in state:
-                state[key] = torch.zeros_like(parameter, dtype=group["state_dtype"])
+                state[key] = torch.zeros_like(parameter, dtype=dtype)
         if self._counts_steps(group) and "step" not in state:
             state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
 

@@ -12,8 +12,7 @@ class Lion(FusedOptimizer):
     """lion-pytorch's Lion, fused. In float32 it gives the bits of that package's eager step.
 
     `use_triton` is accepted and changes nothing. With `decoupled_weight_decay`, the decay is
-    divided by the `lr` given here. `state_dtype` is the momentum's, by default the parameter's.
-    `stochastic_rounding` rounds 16-bit stores up or down by noise that `seed` decides.
+    divided by the `lr` given here. The keyword-only options are those of `AdamW`.
     """
 
     _kernel_name = "lion"
@@ -30,11 +29,12 @@ class Lion(FusedOptimizer):
         state_dtype: torch.dtype | None = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
+        fused: bool = False,
     ) -> None:
         self._require("lr", lr, "be positive", lambda x: x > 0)
         self._decay_divisor = float(lr) if decoupled_weight_decay else 1.0
         defaults = {"lr": lr, "betas": betas, "weight_decay": weight_decay}
-        super().__init__(params, defaults, state_dtype, stochastic_rounding, seed)
+        super().__init__(params, defaults, state_dtype, stochastic_rounding, seed, fused)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_decay_divisor": self._decay_divisor}

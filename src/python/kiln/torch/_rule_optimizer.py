@@ -1,11 +1,10 @@
 """Any rule of kiln.optim as a torch optimizer.
 
-A checkpoint has src/optim/layout.hpp's names. Tensors are in each parameter's state. The scalars
-that all parameters share are in the first group, as is `has_stepped`.
+A checkpoint has src/optim/layout.hpp's names. What each parameter has of its own is in its state.
+The scalars that all share are in the first group, as are `has_stepped` and `train_mode`.
 """
 
 import contextlib
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,29 +13,23 @@ from torch.optim.optimizer import ParamsT
 
 import kiln
 from kiln._errors import ArgumentError
-from kiln.optim._rule import DTYPES, Input, Program, Rule, mask_value, require_rule
-from kiln.torch import _checkpoint, _shards
-from kiln.torch._base import Arguments, BaseOptimizer, scalar_on
+from kiln.optim._rule import Rule, Usage, mask_value, require_rule
+from kiln.torch import _accumulation, _rule_state, _shards
+from kiln.torch._base import Arguments, BaseOptimizer
 from kiln.torch._checkpoint import Group, State
-from kiln.torch._scalars import real
+from kiln.torch._rule_groups import GroupSettings
+from kiln.torch._scalars import real, scalar_on
 
-# The settings that a group may have its own value of, and torch's keys for them.
-_GROUP_KEYS = {"learning_rate": "lr", "weight_decay": "weight_decay"}
-_TORCH_SETTINGS = {"lr", "weight_decay", "betas", "eps", "momentum", "nesterov", "maximize"}
-# A custom rule may name a hyper-parameter as any of these.
-_OWN_KEYS = {"params", "param_names", "has_stepped", *_checkpoint.ADDED_KEYS}
-
-
-def _dtype(name: str) -> torch.dtype | None:
-    return getattr(torch, DTYPES[name]) if name else None
+_NARROW = {torch.bfloat16, torch.float16}
 
 
 class Optimizer(BaseOptimizer):
     """Steps all of its groups with one rule, in one call that never waits for the GPU.
 
-    Where the rule has a constant learning rate or weight decay, each group has it as `lr` or
-    `weight_decay`, and may change it. `state_dtype` is for the state whose rule names none.
-    `stochastic_rounding` rounds 16-bit stores up or down by noise that `seed` decides.
+    Each group has `lr`, `weight_decay`, and the rule's `betas` or `momentum`, and may change them.
+    `state_dtype` is for the state whose rule names none. `stochastic_rounding` rounds 16-bit
+    weights up or down by noise that `seed` decides. With `fused`, a GradScaler leaves unscaling and
+    skipping to the step, and does not wait for the GPU either.
     """
 
     def __init__(
@@ -47,56 +40,61 @@ class Optimizer(BaseOptimizer):
         state_dtype: torch.dtype | None = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
+        fused: bool = False,
     ) -> None:
         require_rule(type(self).__name__, rule)
         self._rule = rule
-        program = rule._program(
-            gives_updates=False, is_sharded=False, is_stochastic=bool(stochastic_rounding)
-        )
-        # For each of a group's keys, the kernel's parameters that follow it.
-        self._followers: dict[str, list[Input]] = {}
-        defaults: Group = {}
-        for setting, key in _GROUP_KEYS.items():
-            inputs = [x for x in program.inputs if x.setting == setting and x.kind != "schedule"]
-            if len(values := {x.value for x in inputs if x.kind == "member_number"}) == 1:
-                # A tensor stays one, so that it can be changed between a graph's replays.
-                tensors = (x for x in rule._given(setting) if isinstance(x, torch.Tensor))
-                defaults[key] = next((x for x in tensors if x.item() in values), *values)
-                self._followers[key] = [x for x in inputs if x.value in values]
-        self._fixed = _TORCH_SETTINGS | {x.setting for x in program.inputs}
-        self._fixed -= {*defaults, *_OWN_KEYS, *(entry.name for entry in program.state)}
         self._masks: dict[str, list[float]] = {}
-        super().__init__(params, defaults, state_dtype, stochastic_rounding, seed)
+        self._study_rule()
+        super().__init__(
+            params, self._settings.defaults, state_dtype, stochastic_rounding, seed, fused
+        )
         self.param_groups[0]["has_stepped"] = False
-        self._mask_values(program)
+        self._complete_groups()
+        self._mask_values()
+
+    def _study_rule(self) -> None:
+        self._plain = self._rule._program(Usage(has_groups=True))
+        self._settings = GroupSettings(type(self).__name__, self._rule, self._plain)
+        roles = {entry.role for entry in self._plain.state}
+        self._accumulates, self._averages = "accumulator" in roles, "weights" in roles
+        if self._accumulates:
+            _accumulation.watch_for_ddp()
+
+    def _complete_groups(self) -> None:
+        for group in self.param_groups:
+            group.update(self._settings.defaults | group)
+        if self._averages:
+            self.param_groups[0].setdefault("train_mode", True)
+
+    def _complete_state(self) -> None:
+        if self.param_groups[0].get("has_stepped"):
+            _rule_state.complete(self._plain, self._parameters(), self.state)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("_rule", "_followers", "_fixed", "_masks")
-        return super().__getstate__() | {name: getattr(self, name) for name in own}
+        return super().__getstate__() | {"_rule": self._rule, "_masks": self._masks}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._list_parameters()
+        # load_state_dict comes here too, with only the state and the groups.
+        if "_rule" in state:
+            self._study_rule()
+            self.defaults = self._settings.defaults | self.defaults
+            self._complete_groups()
+            self._complete_state()
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
-        self._require_not_negative(group, *self._followers)
-        self._check_settings(group)
-
-    def _check_settings(self, group: Group) -> None:
-        """What every step checks. It never waits for a tensor's value."""
-        for key in sorted(self._fixed.intersection(group)):
-            raise self._refusal(
-                f"a group cannot set '{key}'; give it to the rule. A group may set only 'lr' and "
-                "'weight_decay', where the rule has one constant value for it"
-            )
-        for key in self._followers:
-            if isinstance(group[key], torch.Tensor):
-                continue
-            self._require(key, group[key], "be finite", math.isfinite)
-            # torch's schedulers may round a rate to just under 0.
-            if key != "lr":
-                self._require_not_negative(group, key)
+        self._settings.check(group, is_new=True)
+        try:
+            for entry in self._plain.tensors:
+                _rule_state.dtype_of(entry, torch.float32, group["state_dtype"])
+        except ArgumentError as error:
+            problem = str(error)
+        else:
+            return
+        raise self._refusal(problem)
 
     def add_param_group(self, param_group: Group) -> None:
         for key in ("stochastic_rounding", "seed"):
@@ -107,7 +105,7 @@ class Optimizer(BaseOptimizer):
         # There are no masks until the constructor has added all of its groups.
         if self._masks:
             try:
-                self._mask_values(self._program())
+                self._mask_values()
             except ArgumentError:
                 self.param_groups.pop()
                 raise
@@ -123,6 +121,44 @@ class Optimizer(BaseOptimizer):
         """Whether apply_if_finite or a GradScaler refused the last step. It waits for the GPU."""
         return super().step_was_skipped or bool(self.param_groups[0].get("skipped", False))
 
+    def train(self) -> None:
+        """Moves the parameters back to where a schedule_free rule takes its gradients."""
+        self._set_mode(to_train=True)
+
+    def eval(self) -> None:
+        """Moves the parameters to a schedule_free rule's average, to evaluate and to save."""
+        self._set_mode(to_train=False)
+
+    def _set_mode(self, *, to_train: bool) -> None:
+        if self._averages and self._shared()["train_mode"] != to_train:
+            parameters = self._parameters()
+            self._swap(parameters, parameters, to_train=to_train)
+            self._shared()["train_mode"] = to_train
+
+    @torch.no_grad()
+    def _swap(
+        self, parameters: list[torch.Tensor], targets: list[torch.Tensor], *, to_train: bool
+    ) -> None:
+        shared = self._shared()
+        for parameter, target in zip(parameters, targets, strict=True):
+            z = self.state[parameter].get("schedule_free_z")
+            if z is not None and shared["has_stepped"]:
+                z, b1 = (x.to(parameter.device) for x in (z, shared["schedule_free_b1"]))
+                call = _shards.localized({"p": target, "z": z, "beta1": b1})
+                kiln.kernel("schedule_free_swap")(**call, to_train=to_train)
+
+    def _eval_params(self, params: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        if not self._averages:
+            raise self._refusal("only a rule with schedule_free has parameters for evaluation")
+        parameters, known = list(params), set(map(id, self._parameters()))
+        for place, parameter in enumerate(parameters):
+            if id(parameter) not in known:
+                raise self._refusal(f"'params[{place}]' is not one of its parameters")
+        copies = [parameter.detach().clone() for parameter in parameters]
+        if self._shared()["train_mode"]:
+            self._swap(parameters, copies, to_train=False)
+        return copies
+
     def _shared(self) -> Group:
         """The group that holds the scalars. They start again if `state` has been cleared."""
         if not self.param_groups or "has_stepped" not in self.param_groups[0]:
@@ -134,10 +170,12 @@ class Optimizer(BaseOptimizer):
             self.param_groups[0]["has_stepped"] = False
         return self.param_groups[0]
 
-    def _program(self, *, is_sharded: bool = False, group: Group | None = None) -> Program:
-        is_stochastic = (group or self.param_groups[0])["stochastic_rounding"]
-        return self._rule._program(
-            gives_updates=False, is_sharded=is_sharded, is_stochastic=is_stochastic
+    def _usage(self, groups: list[Group]) -> Usage:
+        """As far as the groups decide it."""
+        return Usage(
+            rounds_stochastically=groups[0]["stochastic_rounding"],
+            has_groups=True,
+            keeps_idle_state=self._settings.raises_momentum(groups),
         )
 
     def _parameters(self) -> list[torch.Tensor]:
@@ -146,9 +184,9 @@ class Optimizer(BaseOptimizer):
     def _device(self) -> torch.device:
         return next((parameter.device for parameter in self._parameters()), torch.device("cpu"))
 
-    def _mask_values(self, program: Program) -> dict[str, list[float]]:
+    def _mask_values(self) -> dict[str, list[float]]:
         parameters = self._parameters()
-        for name, kind, _, mask, _ in program.inputs:
+        for name, kind, _, mask, *_ in self._plain.inputs:
             if kind != "mask" or len(self._masks.get(name, ())) == len(parameters):
                 continue
             flags = mask(parameters) if callable(mask) else mask
@@ -160,182 +198,231 @@ class Optimizer(BaseOptimizer):
             self._masks[name] = [mask_value(type(self).__name__, flag) for flag in flags]
         return self._masks
 
-    def _start_state(self, program: Program) -> None:
+    def _start_state(self, usage: Usage) -> None:
         """Until the first step, the parameters may still be loaded, moved or cast."""
-        shared = self.param_groups[0]
+        shared, program = self.param_groups[0], self._rule._program(usage)
         is_fresh = not shared["has_stepped"]
+        own = [entry for entry in program.state if entry.shape != "scalar"]
         for group in self.param_groups:
             for parameter in group["params"]:
                 state = self.state[parameter]
                 if is_fresh:
                     state.clear()
-                if state or not (parameter.requires_grad or parameter.grad is not None):
-                    continue
-                self._check_first_step(parameter)
-                for entry in program.state:
-                    if not entry.is_scalar:
-                        dtype = _dtype(entry.dtype) or group["state_dtype"]
-                        start = state[entry.name] = torch.zeros_like(parameter, dtype=dtype)
-                        if entry.starts_as_parameter:
-                            start.copy_(parameter.detach())
+                missing = [entry for entry in own if entry.name not in state]
+                if missing and (state or parameter.requires_grad or parameter.grad is not None):
+                    self._check_first_step(parameter)
+                    for entry in missing:
+                        state[entry.name] = _rule_state.start(
+                            entry, parameter, group["state_dtype"], None if is_fresh else shared
+                        )
+        tensors = [x for state in self.state.values() for x in state.values() if torch.is_tensor(x)]
         device = self._device()
-        for entry in program.state:
-            if entry.is_scalar and (is_fresh or entry.name not in shared):
-                dtype = _dtype(entry.dtype)
-                shared[entry.name] = torch.full((), entry.initial, dtype=dtype, device=device)
+        for entry in self._rule._program(_for_dtypes(usage, self._parameters(), [tensors])).state:
+            if entry.shape == "scalar" and (is_fresh or entry.name not in shared):
+                shared[entry.name] = _rule_state.scalar(entry, device)
 
-    def _state_lists(self, program: Program, parameters: list[torch.Tensor]) -> Arguments:
+    def _state_lists(self, usage: Usage, parameters: list[torch.Tensor]) -> tuple[Usage, Arguments]:
+        """The state as the kernel takes it, and the usage that its dtypes call for."""
         shared, states = self.param_groups[0], self._states_of(parameters)
-        device = parameters[0].device
+        device, program = parameters[0].device, self._rule._program(usage)
 
-        def scalar(name: str) -> Any:
-            # Whoever moves a model and `state` to another device does not know of these.
-            if shared[name].device != device:
-                shared[name] = shared[name].to(device)
-            return shared[name]
-
-        def lists() -> Arguments:
-            return {
-                name: scalar(name) if is_scalar else [state[name] for state in states]
-                for name, is_scalar, *_ in program.state
+        def lists() -> tuple[Usage, Arguments]:
+            arguments: Arguments = {
+                entry.name: [state[entry.name] for state in states]
+                for entry in program.state
+                if entry.shape != "scalar"
             }
+            full = _for_dtypes(usage, parameters, [arguments[x.name] for x in program.tensors])
+            for entry in self._rule._program(full).state:
+                if entry.shape == "scalar":
+                    # Whoever moves or casts a model and `state` does not know of these.
+                    value, dtype = shared[entry.name], _rule_state.TORCH_DTYPES[entry.dtype]
+                    if value.device != device or value.dtype != dtype:
+                        value = shared[entry.name] = value.to(device, dtype)
+                    arguments[entry.name] = value
+            return full, arguments
 
         if shared["has_stepped"]:
             with contextlib.suppress(KeyError):
                 return lists()
-        self._start_state(program)
+        self._start_state(usage)
         return lists()
 
-    def _inputs(self, program: Program, places: list[int], device: torch.device) -> Arguments:
-        shared, masks = self.param_groups[0], self._mask_values(program)
+    def _inputs(self, usage: Usage, places: list[int], device: torch.device) -> Arguments:
+        shared, masks = self.param_groups[0], self._mask_values()
         inputs: Arguments = {}
-        for name, kind, setting, value, counter in program.inputs:
+        for name, kind, setting, value, counter, *_ in self._plain.inputs:
             if kind == "schedule":
                 # A schedule that says `count += 1` must not advance the state.
                 rate = value(shared[counter].clone())
                 if not isinstance(rate, torch.Tensor) or rate.ndim != 0:
                     rate = real(type(self).__name__, setting, rate)
                 # Unlike a copy from the host, a fill does not wait for the GPU.
-                value = torch.empty((), dtype=torch.float32, device=device).fill_(rate)
+                value = torch.empty((), dtype=_element(usage), device=device).fill_(rate)
             inputs[name] = [masks[name][i] for i in places] if kind == "mask" else value
-        for key, followers in self._followers.items():
-            values = [scalar_on(device, group[key]) for group in self.param_groups]
-            own = values[0]
-            if len(values) > 1:
-                pairs = zip(values, self.param_groups, strict=True)
-                spread = [value for value, group in pairs for _ in group["params"]]
-                own = [spread[i] for i in places]
-            # Schedule-free weighs its one average by a rate. One of 0 would hold it still.
-            common = next((x for x in values if isinstance(x, torch.Tensor) or x > 0), 0.0)
-            inputs |= {x.name: own if x.kind == "member_number" else common for x in followers}
-        return inputs
+        return inputs | self._settings.arguments(self.param_groups, places, device)
 
-    def _members(self, program: Program) -> tuple[list[int], Arguments]:
-        """The parameters that take part in this step: their places, and `p` and `g`."""
+    def _members(self) -> tuple[list[int], Arguments]:
+        """The parameters that the kernel is given: their places, and `p`, `g` and `absent`."""
         parameters = self._parameters()
         gradients = [parameter.grad for parameter in parameters]
         places = [place for place, gradient in enumerate(gradients) if gradient is not None]
         if len(places) == len(parameters):
             return places, {"p": parameters, "g": gradients}
-        if places and any(entry.is_accumulator for entry in program.state):
-            # What the other calls of this round gave such a parameter must still arrive.
-            for place, p in enumerate(parameters):
-                if gradients[place] is None and p.requires_grad:
-                    gradients[place] = torch.zeros_like(p)
-                    places.append(place)
-            places.sort()
-        return places, {"p": [parameters[i] for i in places], "g": [gradients[i] for i in places]}
+        if not (self._accumulates and (self._is_held_back(parameters) or places)):
+            return places, {
+                "p": [parameters[i] for i in places],
+                "g": [gradients[i] for i in places],
+            }
+        # Only the device knows which of the others had a gradient earlier in this round.
+        places = [
+            place
+            for place, p in enumerate(parameters)
+            if p.grad is not None or p.requires_grad or self.state[p]
+        ]
+        members = [parameters[i] for i in places]
+        call = {
+            "p": members,
+            "g": [torch.empty_like(p) if p.grad is None else p.grad for p in members],
+        }
+        absent = [p.grad is None for p in members]
+        return places, call | {"absent": absent} if any(absent) else call
+
+    def _is_held_back(self, parameters: list[torch.Tensor]) -> bool:
+        """Whether FSDP2 keeps this call's gradients, to hand over their sum in a later one.
+
+        A mean or a sum over the round is then still right, and nothing else is.
+        """
+        shards = [p for p in parameters if _shards.is_sharded(p) and p.requires_grad]
+        if not shards or any(p.grad is not None for p in shards):
+            return False
+        shared, length = self.param_groups[0], self._rule._settings.get("every_k_schedule")
+        if not isinstance(length, int | float):
+            problem = "MultiSteps must be the outermost rule, with a constant number of calls"
+        elif (int(shared["multi_steps_mini_step"]) if shared["has_stepped"] else 0) + 1 >= length:
+            problem = (
+                "this call would end a round of MultiSteps; turn it on for a round's last call"
+            )
+        else:
+            return True
+        raise self._refusal(
+            f"no sharded parameter has a gradient. With FSDP2's gradient sync off, {problem}"
+        )
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _update_eagerly(self) -> None:
+        if self._accumulates:
+            _accumulation.reduce_unsynced(
+                type(self).__name__,
+                [group["params"] for group in self.param_groups],
+                is_scaled=self._scaling.awaits_step or hasattr(self, "found_inf"),
+            )
+        super()._update_eagerly()
 
     def _update(self) -> None:
-        shared, program = self._shared(), self._program()
+        shared = self._shared()
+        if self._averages and not shared["train_mode"]:
+            raise self._refusal("it is in eval mode; call its train() before step()")
         for group in self.param_groups:
-            self._check_settings(group)
-        places, call = self._members(program)
+            self._settings.check(group, is_new=False)
+        places, call = self._members()
         if not places:
             return
         parameters = call["p"]
         device = parameters[0].device
-        call |= self._state_lists(program, parameters) | self._inputs(program, places, device)
+        usage, state = self._state_lists(self._usage(self.param_groups), parameters)
+        call |= state | self._inputs(usage, places, device)
         call |= {name: scalar_on(device, value) for name, value in self._loss_scaling().items()}
-        if shared["stochastic_rounding"]:
+        if usage.rounds_stochastically:
             call |= {"seed": shared["seed"], "tensor_id": places}
-        if _shards.any_sharded(parameters):
-            self._update_shards(call, device)
-        else:
-            program.stages[0].kernel(**call)
+        left_out = [] if len(places) == len(self.state) else self._states_left_out(parameters)
+        with _rule_state.counting_missed_steps(self._plain, shared, left_out):
+            if _shards.any_sharded(parameters):
+                self._update_shards(usage, call)
+            else:
+                self._rule._program(usage).stages[0].kernel(**call)
         shared["has_stepped"] = True
-        if len(places) < len(self.state):
-            self._clear_frozen(program)
 
-    def _clear_frozen(self, program: Program) -> None:
-        """A parameter that thaws in the middle of a round must not find an earlier round's sum."""
-        for name in (entry.name for entry in program.state if entry.is_accumulator):
-            for parameter, state in self.state.items():
-                if name in state and parameter.grad is None and not parameter.requires_grad:
-                    state[name].zero_()
+    def _states_left_out(self, members: list[torch.Tensor]) -> list[State]:
+        given = set(map(id, members))
+        return [state for p, state in self.state.items() if state and id(p) not in given]
 
-    def _update_shards(self, call: Arguments, device: torch.device) -> None:
-        program, parameters = self._program(is_sharded=True), call["p"]
+    def _update_shards(self, usage: Usage, call: Arguments) -> None:
+        program, parameters = self._rule._program(usage._replace(is_sharded=True)), call["p"]
         call = _shards.localized(call)
-        if "seed" in call:
+        if "offset" in program.stages[-1].parameters:
             call["offset"] = _shards.offsets(parameters)
         if program.sums:
             team = _shards.Team(type(self).__name__, parameters)
             shares = team.shares(parameters)
         for index, count in enumerate(program.sums):
-            totals = torch.empty(count, dtype=torch.float32, device=device)
+            totals = torch.empty(count, dtype=_element(usage), device=parameters[0].device)
             call[f"totals{index + 1}"] = totals
             program.stages[index].kernel(**call, share=shares)
             team.add_up(totals)
         program.stages[-1].kernel(**call)
 
-    @torch.no_grad()
-    def _eval_params(self, params: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-        if all(entry.name != "schedule_free_z" for entry in self._program().state):
-            raise self._refusal("only a rule with schedule_free has parameters for evaluation")
-        shared, known = self._shared(), set(map(id, self._parameters()))
-        copies = []
-        for place, parameter in enumerate(params):
-            if id(parameter) not in known:
-                raise self._refusal(f"'params[{place}]' is not one of its parameters")
-            copies.append(parameter.detach().clone())
-            z = self.state[parameter].get("schedule_free_z")
-            if z is not None and shared["has_stepped"]:
-                z, b1 = (x.to(parameter.device) for x in (z, shared["schedule_free_b1"]))
-                call = {"p": copies[-1], "z": z, "beta1": b1}
-                kiln.kernel("schedule_free_swap")(**_shards.localized(call))
-        return copies
-
     def state_dict(self) -> dict[str, Any]:
         """As torch's. Before the first step it shows the state as it would start."""
         if not self._shared()["has_stepped"]:
-            self._start_state(self._program())
+            self._start_state(self._usage(self.param_groups))
         return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._complete_state()
 
     def _loaded_groups(self, checkpoint: dict[str, Any]) -> list[Group]:
         groups, saved = super()._loaded_groups(checkpoint), checkpoint["param_groups"]
-        device = self._device()
         if "has_stepped" not in saved[0]:
             raise self._refusal("the checkpoint is from another kind of optimizer")
-        has_tensors = not all(entry.is_scalar for entry in self._program().state)
-        if has_tensors and saved[0]["has_stepped"] and not any(checkpoint["state"].values()):
+        if (
+            self._plain.tensors
+            and saved[0]["has_stepped"]
+            and not any(checkpoint["state"].values())
+        ):
             # torch unflattens only the names that the optimizer holds, and a new one holds none.
             raise self._refusal(
                 "the checkpoint has no state for any parameter; another rule saved it, or it is "
                 "flattened and get_optimizer_state_dict must be called before it is set"
             )
-        scalars = {x.name: x.dtype for x in self._program(group=groups[0]).state if x.is_scalar}
-        for name, dtype in scalars.items():
-            if name not in saved[0]:
-                raise self._refusal(f"the checkpoint has no '{name}'; another rule saved it")
-            groups[0][name] = saved[0][name].to(device, _dtype(dtype), copy=True)
-        for name in sorted({"skipped", *self._fixed}.intersection(saved[0]).difference(scalars)):
-            raise self._refusal(f"the checkpoint also has '{name}'; another rule saved it")
+        groups = [self._settings.loaded(*pair) for pair in zip(groups, saved, strict=True)]
+        for group in groups:
+            if group["state_dtype"] == torch.float16 and any(
+                entry.role == "squares" for entry in self._plain.state
+            ):
+                group["state_dtype"] = None
+        if self._averages:
+            groups[0]["train_mode"] = saved[0].get("train_mode", True)
+        self._load_scalars(groups, saved[0])
         return groups
 
+    def _load_scalars(self, groups: list[Group], saved: Group) -> None:
+        program = self._rule._program(self._usage(groups)._replace(has_narrow_state=True))
+        scalars = {entry.name: entry for entry in program.state if entry.shape == "scalar"}
+        for name, entry in scalars.items():
+            if name in saved:
+                groups[0][name] = saved[name].to(self._device(), copy=True)
+            elif entry.role == "noise_count":
+                groups[0].pop(name, None)
+            else:
+                raise self._refusal(f"the checkpoint has no '{name}'; another rule saved it")
+        foreign = {"skipped", *self._settings.fixed}
+        for name in sorted(foreign.intersection(saved).difference(scalars)):
+            raise self._refusal(f"the checkpoint also has '{name}'; another rule saved it")
+
     def _restored(self, where: str, saved: State, parameter: torch.Tensor, group: Group) -> State:
-        tensors = (entry for entry in self._program().state if not entry.is_scalar)
-        dtypes = {entry.name: _dtype(entry.dtype) or group["state_dtype"] for entry in tensors}
-        for name in sorted(saved.keys() - dtypes.keys()):
-            raise ArgumentError(f"{where} also has '{name}'; another rule saved it")
-        return _checkpoint.restored_state(where, saved, parameter, dtypes)
+        fullest = self._rule._program(Usage(has_groups=True, keeps_idle_state=True))
+        return _rule_state.restored(where, saved, parameter, group, self._plain, fullest)
+
+
+def _for_dtypes(
+    usage: Usage, parameters: list[torch.Tensor], state: list[list[torch.Tensor]]
+) -> Usage:
+    dtypes = {tensor.dtype for tensors in state for tensor in tensors}
+    is_wide = torch.float64 in dtypes or torch.float64 in {p.dtype for p in parameters}
+    return usage._replace(is_wide=is_wide, has_narrow_state=not dtypes.isdisjoint(_NARROW))
+
+
+def _element(usage: Usage) -> torch.dtype:
+    return torch.float64 if usage.is_wide else torch.float32

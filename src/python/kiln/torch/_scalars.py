@@ -1,4 +1,4 @@
-"""Numbers that the host must know before any kernel sees them."""
+"""Scalar arguments, as the host or a kernel needs them."""
 
 import numbers
 from typing import Any
@@ -34,3 +34,10 @@ def integer(caller: str, name: str, value: Any) -> int:
             f"{caller}: argument '{name}' must be an integer, but got {describe(value)}"
         )
     return number
+
+
+def scalar_on(device: torch.device, value: Any) -> Any:
+    """torch lets a scalar have shape [1], and live on another GPU than a parameter."""
+    if not isinstance(value, torch.Tensor) or value.numel() != 1:
+        return value
+    return value.reshape(()) if value.is_cpu else value.reshape(()).to(device)

@@ -10,8 +10,8 @@ from kiln.torch._fused import FusedOptimizer
 
 def _advanced(group: Group) -> Group:
     """The group's running numbers after one more step, and that step's share of the average."""
-    step = group["k"] + 1
-    lr = float(group["lr"]) * (step / group["warmup_steps"] if step < group["warmup_steps"] else 1)
+    step, warmup = group["k"] + 1, group["warmup_steps"]
+    lr = float(group["lr"]) * (step / warmup if group["k"] < warmup else 1)
     lr_max = max(lr, group["lr_max"])
     weight = step ** group["r"] * lr_max ** group["weight_lr_power"]
     total = group["weight_sum"] + weight
@@ -23,8 +23,7 @@ class AdamWScheduleFree(FusedOptimizer):
     """The schedulefree package's AdamWScheduleFree, fused. It leaves the gradients as they are.
 
     Call `train()` before training, and `eval()` before evaluating or saving. `foreach` is accepted
-    and changes nothing. `state_dtype` is that of `z` and the moment, by default the parameter's.
-    `stochastic_rounding` rounds 16-bit stores up or down by noise that `seed` decides.
+    and changes nothing. The keyword-only options are those of `AdamW`.
     """
 
     _kernel_name = "adamw_schedule_free"
@@ -44,6 +43,7 @@ class AdamWScheduleFree(FusedOptimizer):
         state_dtype: torch.dtype | None = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
+        fused: bool = False,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -60,7 +60,7 @@ class AdamWScheduleFree(FusedOptimizer):
             "lr_max": -1.0,
             "scheduled_lr": 0.0,
         }
-        super().__init__(params, defaults, state_dtype, stochastic_rounding, seed)
+        super().__init__(params, defaults, state_dtype, stochastic_rounding, seed, fused)
 
     def add_param_group(self, param_group: Group) -> None:
         """The new group joins the mode of the first."""
@@ -90,8 +90,8 @@ class AdamWScheduleFree(FusedOptimizer):
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
-        self._require_not_negative(group, "lr", "eps", "weight_decay", "warmup_steps")
-        for name in ("r", "weight_lr_power"):
+        self._require_not_negative(group, "lr", "eps")
+        for name in ("weight_decay", "warmup_steps", "r", "weight_lr_power"):
             self._require(name, group[name], "be a number", lambda x: x == x)
         self._require("betas[0]", group["betas"][0], "lie in (0, 1]", lambda x: 0 < x <= 1)
         self._require("betas[1]", group["betas"][1], "lie in [0, 1)", lambda x: 0 <= x < 1)

@@ -5,14 +5,9 @@ import torch
 from torch import Tensor
 
 from kiln._errors import ArgumentError
-from kiln.torch._attend import (
-    attend,
-    autocast,
-    dropout_of,
-    is_causal_bias,
-    require_tensor,
-    with_rank,
-)
+from kiln.torch._attend import attend, dropout_of, is_causal_bias, require_tensor, with_rank
+from kiln.torch._nested import attend_nested
+from kiln.torch._operator import autocast
 
 _NAME = "scaled_dot_product_attention"
 
@@ -27,6 +22,14 @@ def _with_heads_of(tensor: Tensor, other: Tensor) -> Tensor:
     if tensor.shape[1] == 1 and other.shape[1] != 1:
         return tensor.expand(-1, other.shape[1], -1, -1)
     return tensor
+
+
+def _repeated(tensor: Tensor, heads: int) -> Tensor:
+    return (
+        tensor
+        if tensor.shape[1] == heads
+        else tensor.repeat_interleave(heads // tensor.shape[1], 1)
+    )
 
 
 def _common_batch(*tensors: Tensor) -> tuple[int, ...]:
@@ -53,6 +56,8 @@ def _broadcast(
     q, k, v = (_one_batch_axis(tensor, batch) for tensor in (q, k, v))
     k, v = _with_heads_of(k, v), _with_heads_of(v, k)
     q = _with_heads_of(q, k)
+    if enable_gqa and k.shape[1] != v.shape[1]:
+        k, v = (_repeated(x, math.lcm(k.shape[1], v.shape[1])) for x in (k, v))
     if not enable_gqa and k.shape[1] != 1 and k.shape[1] != q.shape[1]:
         raise ArgumentError(
             f"{_NAME}: 'query' has {q.shape[1]} heads, but 'key' has {k.shape[1]}; "
@@ -73,6 +78,34 @@ def _is_top_left(bias: Any, queries: int, keys: int, is_causal: bool) -> bool:
     return bool(bias.variant.name == "UPPER_LEFT")
 
 
+def _unusual(query: Any, key: Any, value: Any, attn_mask: Any, **options: Any) -> Any:
+    """For the proxies of torch.fx, nested tensors, and what is no tensor at all."""
+    qkv = {"query": query, "key": key, "value": value}
+    for x in qkv.values():
+        if isinstance(x, torch.fx.Proxy):
+            arguments = (query, key, value, attn_mask)
+            return x.tracer.create_proxy(
+                "call_function", scaled_dot_product_attention, arguments, options
+            )
+    for name, x in qkv.items():
+        if not getattr(x, "is_nested", False):
+            require_tensor(_NAME, name, x)
+    for name, x in qkv.items():
+        if not x.is_nested:
+            raise ArgumentError(f"{_NAME}: argument '{name}' must be nested, as another one is")
+    if attn_mask is not None:
+        raise ArgumentError(f"{_NAME}: nested tensors take no 'attn_mask'")
+
+    def attend_packed(q: Tensor, k: Tensor, v: Tensor, **packing: Any) -> Tensor:
+        q, k, v = autocast(q, k, v)
+        _, q, k, v = _broadcast(q, k, v, options["enable_gqa"])
+        packing["dropout"] = dropout_of(_NAME, "dropout_p", options["dropout_p"])
+        packing |= {"scale": options["scale"], "causal": options["is_causal"], "top_left": True}
+        return attend(_NAME, q, k, v, heads_last=True, **packing)[0]
+
+    return attend_nested(_NAME, attend_packed, query, key, value)
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -87,7 +120,10 @@ def scaled_dot_product_attention(
     """torch's function of this name. `is_causal` aligns to the top left."""
     dropout = dropout_of(_NAME, "dropout_p", dropout_p)
     for name, tensor in (("query", query), ("key", key), ("value", value)):
-        require_tensor(_NAME, name, tensor)
+        if not isinstance(tensor, Tensor) or tensor.is_nested:
+            options = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale}
+            o: Tensor = _unusual(query, key, value, attn_mask, enable_gqa=enable_gqa, **options)
+            return o
         if tensor.ndim < 2:
             require_tensor(_NAME, name, tensor, "...", "length", "dim")
     rank = max(query.ndim, key.ndim, value.ndim)
@@ -107,8 +143,18 @@ def scaled_dot_product_attention(
         masks["mask" if attn_mask.dtype == torch.bool else "bias"] = attn_mask
     # As from torch's fused kernels, the result is laid out as the query is, which spares a copy.
     heads_last = q.stride(1) < q.stride(2)
-    options = {"scale": scale, "dropout": dropout, "causal": is_causal, "top_left": top_left}
-    o, _ = attend(_NAME, q, k, v, heads_last=heads_last, **options, **masks)
+    o, _ = attend(
+        _NAME,
+        q,
+        k,
+        v,
+        heads_last=heads_last,
+        scale=scale,
+        dropout=dropout,
+        causal=is_causal,
+        top_left=top_left,
+        **masks,
+    )
     if heads_last:
         o = o.transpose(1, 2)
     return o if rank == 4 else o.view((*batch, *o.shape[1:])[-rank:])

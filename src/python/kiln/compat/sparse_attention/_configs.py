@@ -10,6 +10,15 @@ from kiln._core import SparseRule
 from kiln._errors import ArgumentError
 from kiln.torch._scalars import integer
 
+# What DeepSpeed's make_layout calls, and a subclass may therefore have replaced.
+_DEEPSPEEDS_STEPS = (
+    "set_global_layout",
+    "set_global_layout_itc",
+    "set_local_layout",
+    "set_random_layout",
+    "set_sliding_window_layout",
+)
+
 
 def _sample(size: int, count: int) -> list[int]:
     """DeepSpeed's very calls, so that `random.seed` gives its layouts."""
@@ -41,6 +50,12 @@ class SparsityConfig:
 
     def make_layout(self, seq_len: int) -> Tensor:
         """0 and 1, as int64 [heads, blocks of queries, blocks of keys]."""
+        for name in _DEEPSPEEDS_STEPS:
+            if hasattr(self, name):
+                raise self._refusal(
+                    f"the layout is made in one step, so '{name}' would be ignored; "
+                    "change the result of super().make_layout() instead"
+                )
         layout = self.setup_layout(seq_len)
         size = layout.shape[1]
         for head in range(self.num_layout_heads if size else 0):

@@ -1,11 +1,9 @@
-import operator
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from kiln._errors import ArgumentError
 from kiln.compat.sparse_attention._configs import FixedSparsityConfig, SparsityConfig
+from kiln.compat.sparse_attention._corner import corner_of
 from kiln.compat.sparse_attention._masks import Masks, bias_and_mask, require_mode
 from kiln.torch import BlockLayout, attention
 from kiln.torch._attend import require_tensor
@@ -14,10 +12,20 @@ from kiln.torch._scalars import integer
 _NAME = "SparseSelfAttention"
 
 
+def _blocks_in(length: int, layout: Tensor, block: int) -> int:
+    longest = min(layout.shape[-2:]) * block
+    if not 0 < length <= longest:
+        raise ArgumentError(
+            f"{_NAME}: the length must be from 1 to the 'max_seq_length' of {longest}, "
+            f"but is {length}"
+        )
+    return (length + block - 1) // block
+
+
 class SparseSelfAttention(torch.nn.Module):
     """Fused attention on [batch, heads, length, dim].
 
-    The layout is made once, for `max_seq_length`, and a shorter call takes its top left corner.
+    `master_layout` is made for `max_seq_length`, and a shorter call takes its top left corner.
     """
 
     master_layout: Tensor
@@ -38,20 +46,11 @@ class SparseSelfAttention(torch.nn.Module):
         length = integer(_NAME, "max_seq_length", max_seq_length)
         self.register_buffer("master_layout", self.sparsity_config.make_layout(length))
         self._is_synchronized = False
-        self._prepared: dict[int, BlockLayout] = {}
 
     def get_layout(self, L: int) -> Tensor:
         """The layout for `L` tokens, on the CPU. Under torch.distributed it is that of rank 0."""
-        distributed = torch.distributed
-        if (
-            not self._is_synchronized
-            and distributed.is_available()
-            and distributed.is_initialized()
-        ):
-            distributed.broadcast(self.master_layout, src=0)
-            self._is_synchronized = True
-            self._prepared.clear()
-        blocks = self._blocks_in(integer(_NAME, "L", L))
+        self._synchronize()
+        blocks = _blocks_in(integer(_NAME, "L", L), self.master_layout, self.sparsity_config.block)
         return self.master_layout[..., :blocks, :blocks].cpu()
 
     def forward(
@@ -71,31 +70,25 @@ class SparseSelfAttention(torch.nn.Module):
         modes = self.key_padding_mask_mode, self.attn_mask_mode
         masks = Masks(rpe, key_padding_mask, attn_mask, *modes)
         bias, mask = bias_and_mask(_NAME, masks, (batch, heads, length, key.shape[2]))
-        # Each number of blocks has its own layout, so torch.compile must not keep it as a symbol.
-        blocks = operator.index(self._blocks_in(length))
-        self._prepare(blocks)
-        return attention(
-            query, key, value, bias=bias, mask=mask, block_layout=self._prepared[blocks]
-        )
+        self._synchronize()
+        layout, block = self.master_layout, self.sparsity_config.block
+        blocks = _blocks_in(length, layout, block)
+        if type(self).get_layout is not SparseSelfAttention.get_layout:
+            layout = self.get_layout(blocks * block)
+        corner = corner_of(_NAME, layout, blocks, block)
+        if isinstance(corner, BlockLayout):
+            return attention(query, key, value, bias=bias, mask=mask, block_layout=corner)
+        seen = corner[..., :length, :length].to(query.device)
+        return attention(query, key, value, bias=bias, mask=seen if mask is None else mask & seen)
 
-    def _blocks_in(self, length: int) -> int:
-        block = self.sparsity_config.block
-        longest = self.master_layout.shape[-1] * block
-        if not 0 < length <= longest:
-            raise ArgumentError(
-                f"{_NAME}: the length must be from 1 to the 'max_seq_length' of {longest}, "
-                f"but is {length}"
-            )
-        return (length + block - 1) // block
-
-    # torch.compile runs this while it traces, and then guards on what it finds in `_prepared`.
+    # torch.compile runs this while it traces.
     @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-    def _prepare(self, blocks: int) -> None:
-        if blocks not in self._prepared:
-            block = self.sparsity_config.block
-            corner = self.get_layout(blocks * block).to(self.master_layout.device)
-            self._prepared[blocks] = BlockLayout(corner, block)
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        self._prepared.clear()
+    def _synchronize(self) -> None:
+        distributed = torch.distributed
+        if (
+            not self._is_synchronized
+            and distributed.is_available()
+            and distributed.is_initialized()
+        ):
+            distributed.broadcast(self.master_layout, src=0)
+            self._is_synchronized = True

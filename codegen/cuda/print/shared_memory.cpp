@@ -1,0 +1,185 @@
+// What threads move into and out of shared memory themselves.
+#include <algorithm>
+#include <utility>
+
+#include "codegen/cuda/print/printer.hpp"
+#include "ir/tile_access.hpp"
+
+namespace kiln::codegen::cuda {
+namespace {
+
+/// The elements that a thread can move at once.
+int vector_between(const Layout& layout, const Buffer& buffer, bool is_transposed) {
+  const int vector = std::min(layout.vector, 16 / static_cast<int>(size_of(buffer.dtype)));
+  return is_transposed == layout.is_transposed && buffer.shape.columns % vector == 0 ? vector : 1;
+}
+
+}  // namespace
+
+std::string Printer::buffer_name(Value tile) const {
+  return fmt::format("buffer{}", kernel_.values[tile].home);
+}
+
+std::string Printer::address_in(Value tile, const std::string& row, const std::string& column) {
+  const Buffer& buffer = grid_.buffer_of(tile);
+  return fmt::format("{}.offset + swizzled<{}, {}, {}>({}, {})", code_.text(tile), code_.type(tile),
+                     buffer.rows(), buffer.swizzle_rows, row, column);
+}
+
+void Printer::print_store_shared(const Op& op) {
+  const Value value = op.operands[0];
+  const Value tile = op.operands[1];
+  const Buffer& buffer = grid_.buffer_of(tile);
+  const int number = op.attributes.layout;
+  const Layout& layout = grid_.layouts[number];
+  const Shape shape = kernel_.shape(value);
+  if (grid_.storage(value) == Storage::packed) {
+    return out_.line("store_pairs<{}, {}, {}>({}.offset, {}, layout{});",
+                     grid_.features.has_stmatrix, buffer.rows(), layout.warp_columns(buffer.shape),
+                     code_.text(tile), code_.text(value), number);
+  }
+  if (buffer.sync == Buffer::Sync::warp) {
+    const std::string words = code_.fresh_name("words");
+    out_.line("f32 {}[{}];", words, layout.slots(shape));
+    for_elements(number, shape, 1, [&](Element& element) {
+      out_.line("{}[{}] = {};", words, slot(shape, element), at(value, element));
+    });
+    return out_.line("store_words<{}, {}>({}.offset, {}, layout{});", buffer.rows(),
+                     layout.warp_columns(shape), code_.text(tile), words, number);
+  }
+  const int vector = vector_between(layout, buffer, op.attributes.flag);
+  for_elements(number, shape, vector, [&](Element& element) {
+    out_.line("{} vector[{}];", code_.type(value), vector);
+    out_.open("UNROLL for (int i = 0; i < {}; ++i)", vector);
+    Element within = element_at(number, shape, "c + i");
+    out_.line("vector[i] = {};", at(value, within));
+    out_.close();
+    const std::string inside = is_inside(shape, element, true);
+    if (op.attributes.flag) std::swap(element.row, element.column);
+    out_.line("write_vector(shared + {}, {}, vector);",
+              address_in(tile, element.row, element.column), inside);
+  });
+  if (!buffer.pads_with_zeros) return;
+  print_clear(tile, buffer.padded, [&](const Element& element) {
+    return fmt::format("{} < {} && {} < {}", element.row, buffer.shape.rows, element.column,
+                       buffer.shape.columns);
+  });
+}
+
+void Printer::print_clear(Value tile, Shape extent,
+                          const std::function<std::string(Element&)>& is_kept) {
+  out_.open("_Pragma(\"unroll 1\") for (int i = thread; i < {}; i += {})", extent.size(),
+            threads());
+  out_.line("const int row = i / {0}, column = i % {0};", extent.columns);
+  Element element{"row", "column"};
+  out_.line("if (!({})) *reinterpret_cast<{}*>(shared + {}) = 0;", is_kept(element),
+            code_.type(tile), address_in(tile, "row", "column"));
+  out_.close();
+}
+
+void Printer::print_load_shared(const Op& op) {
+  const Value tile = op.operands[0];
+  const Buffer& buffer = grid_.buffer_of(tile);
+  const int number = op.attributes.layout;
+  const Layout& layout = grid_.layouts[number];
+  const Shape shape = kernel_.shape(op.result());
+  const std::string name = declare_result(op);
+  if (grid_.storage(op.result()) == Storage::packed) {
+    out_.line("load_pairs<{}, {}>({}, {}.offset, layout{});", buffer.rows(), shape.columns, name,
+              code_.text(tile), number);
+    return out_.line("pin({});", name);
+  }
+  const int vector = vector_between(layout, buffer, op.attributes.flag);
+  const Shape padded = layout.orient(layout.padded(layout.orient(shape)));
+  if (shape == buffer.shape && shape.rows == 1 && shape.columns == padded.columns &&
+      !layout.is_transposed) {
+    const std::string first = code_.fresh_name("first");
+    out_.line("const int {} = as_base({});", first,
+              address_in(tile, "0", element_at(number, shape, "0").column));
+    return for_elements(number, shape, vector, [&](const Element&) {
+      out_.line("read_vector<{}>(&{}[c], shared + {}, layout{}.past_first(c), true);", vector, name,
+                first, number);
+    });
+  }
+  for_elements(number, shape, vector, [&](Element& element) {
+    // Slots past the edge read what is at the edge.
+    const auto clamped = [&](const std::string& index, int size, int covered, int step) {
+      if (size == 1) return std::string("0");
+      return size == covered ? index : fmt::format("minimum({}, {})", index, size - step);
+    };
+    std::string row =
+        clamped(element.row, shape.rows, padded.rows, layout.is_transposed ? vector : 1);
+    std::string column =
+        clamped(element.column, shape.columns, padded.columns, layout.is_transposed ? 1 : vector);
+    if (op.attributes.flag) std::swap(row, column);
+    if (op.attributes.number > 1) row = fmt::format("u32({}) / {}", row, op.attributes.number);
+    out_.line("read_vector<{}>(&{}[{}], shared + {}, 0, true);", vector, name, slot(shape, element),
+              address_in(tile, row, column));
+  });
+}
+
+void Printer::print_gather(const Op& op) {
+  const Value tile = op.operands[0];
+  const auto [rows, columns] = kernel_.shape(tile);
+  const Shape shape = kernel_.shape(op.result());
+  const std::string name = declare_result(op);
+  for_elements(op.attributes.layout, shape, 1, [&](Element& element) {
+    std::string row = at(op.operands[1], element);
+    std::string column = at(op.operands[2], element);
+    if (op.attributes.flag) std::swap(row, column);
+    // As unsigned, a negative index is too large as well.
+    out_.line("const u64 row = {}, column = {};", row, column);
+    out_.line("{}[{}] = read<{}>(shared + {}, 0, row < {} && column < {});", name,
+              slot(shape, element), code_.type(tile), address_in(tile, "int(row)", "int(column)"),
+              rows, columns);
+  });
+}
+
+void Printer::print_copy(const Op& op) {
+  const Value tile = op.operands.back();
+  const Buffer& buffer = grid_.buffer_of(tile);
+  out_.open();
+  if (buffer.fill == Buffer::Fill::tma) {
+    print_tma_copy(op);
+    return out_.close();
+  }
+  // Addresses that were kept for a later iteration would take registers from the tiles.
+  if (role_ == consumers) out_.line("const int thread = opaque(threadIdx.x);");
+  const Shape extent = buffer.pads_with_zeros ? buffer.padded : buffer.shape;
+  const int vector = std::max(buffer.vector_bytes / static_cast<int>(size_of(buffer.dtype)), 1);
+  const int across = ceil_div(extent.columns, vector);
+  const std::string_view unroll =
+      role_ == consumers && vector > 1 ? "UNROLL" : "_Pragma(\"unroll 4\")";
+  if (buffer.vector_bytes == 16 && across >= 8 && extent.rows > 1) {
+    // Eight threads take one row of a panel.
+    out_.open("{} for (int r = 0; r < {}; r += {}) UNROLL for (int c = 0; c < {}; c += 8)", unroll,
+              extent.rows, threads() / 8, across);
+    out_.line("const int row = r + thread / 8, column = (c + thread % 8) * {};", vector);
+  } else {
+    out_.open("{} for (int i = 0; i < {}; i += {})", unroll, extent.rows * across, threads());
+    out_.line("const int row = (i + thread) / {0}, column = (i + thread) % {0} * {1};", across,
+              vector);
+  }
+  out_.line("if (row >= {} || column >= {}) continue;", extent.rows, extent.columns);
+  const ir::TileAccess access(op);
+  Element element{
+      op.pattern.equal_rows > 1 ? fmt::format("(row * {})", op.pattern.equal_rows) : "row",
+      "column"};
+  const std::string offset = at(access.offset(), element);
+  std::string mask = at(access.mask(), element);
+  if (extent != buffer.shape)
+    mask =
+        both(fmt::format("row < {} && column < {}", buffer.shape.rows, buffer.shape.columns), mask);
+  out_.line("copy_{}<{}, {}>({}, {}, {}, {});",
+            buffer.fill == Buffer::Fill::vectors ? "async" : "now", code_.type(tile), vector,
+            address_in(tile, "row", "column"), code_.text(access.address()), offset, mask);
+  out_.close();
+  if (buffer.sync == Buffer::Sync::ring) {
+    out_.line("{}({}.full({}));",
+              buffer.fill == Buffer::Fill::vectors ? "arrive_after_copies" : "arrive",
+              buffer_name(tile), code_.text(tile));
+  }
+  out_.close();
+}
+
+}  // namespace kiln::codegen::cuda

@@ -1,0 +1,204 @@
+// Reads and writes between tensors and registers.
+#include <algorithm>
+
+#include "codegen/cuda/atomics.hpp"
+#include "codegen/cuda/print/printer.hpp"
+#include "ir/tile_access.hpp"
+
+namespace kiln::codegen::cuda {
+
+int Printer::vector_of(const Op& access) const {
+  const Layout& layout = grid_.layouts[access.attributes.layout];
+  if (layout.is_transposed || (access.is_atomic && !grid_.can_add_vectors(access))) return 1;
+  return std::min(access.pattern.vector, layout.vector);
+}
+
+void Printer::find_streamed(const Block& block, const std::vector<int>& uses) {
+  constexpr int least_slots = 64;
+  std::set<Value> reads;
+  for (const Op& op : block.ops) {
+    for (const Block& inner : op.blocks) find_streamed(inner, uses);
+    if (op.code == Opcode::read && uses[op.result()] == 1 &&
+        grid_.slots(op.result()) >= least_slots)
+      reads.insert(op.result());
+    if (op.code == Opcode::write && op.attributes.layout >= 0 &&
+        grid_.slots(op.operands.back()) >= least_slots) {
+      for (const Value leaf : leaves_of(op.operands.back())) {
+        if (reads.contains(leaf) && kernel_.shape(leaf) == grid_.extent_of(op))
+          streamed_[leaf] = &op;
+      }
+    }
+    if (contains(op, [](const Op& inner) {
+          return inner.code == Opcode::write || inner.code == Opcode::barrier;
+        }))
+      reads.clear();
+  }
+}
+
+void Printer::print_read(const Op& op) {
+  const std::string name = declare_result(op);
+  if (streamed_.contains(op.result())) return;
+  const Value is_whole = ir::TileAccess(op).is_whole();
+  if (is_constant(definitions_, is_whole, 0)) return read_into(name, op, true);
+  const bool has_pairs = reads_pairs(op);
+  const std::string target = has_pairs ? code_.fresh_name("pairs") : name;
+  if (has_pairs) out_.line("u32 {}[{}];", target, grid_.slots(op.result()) / 2);
+  out_.open("if ({})", code_.text(is_whole));
+  read_into(target, op, false);
+  out_.reopen("else");
+  read_into(target, op, true);
+  out_.close();
+  if (has_pairs) out_.line("split_pairs({}, {});", name, target);
+}
+
+bool Printer::reads_pairs(const Op& op) const {
+  return size_of(kernel_.dtype(op.result())) == 2 && vector_of(op) > 1 &&
+         op.pattern.equal_columns == 1 && !streamed_.contains(op.result()) &&
+         !is_constant(definitions_, ir::TileAccess(op).is_whole(), 0);
+}
+
+void Printer::read_into(const std::string& name, const Op& op, bool is_masked) {
+  const ir::TileAccess access(op);
+  const int number = op.attributes.layout;
+  const Layout& layout = grid_.layouts[number];
+  const Shape shape = kernel_.shape(op.result());
+  const int lanes = layout.is_mma() ? 4 : layout.across;
+  const bool repeats_in_each_lane = !layout.is_transposed &&
+                                    (!layout.is_mma() || layout.across == 1) &&
+                                    op.pattern.equal_columns % (lanes * layout.vector) == 0;
+  const int repeats = repeats_in_each_lane ? op.pattern.equal_columns / lanes : 1;
+  for_elements(number, shape, vector_of(op), [&](Element& element) {
+    if (repeats > 1) {
+      out_.line("if (c % {0} != 0) {{ {1}[{2}] = {1}[{2} - 1]; continue; }}", repeats, name,
+                slot(shape, element));
+    }
+    // No index wraps in a whole tile or a box, so its columns lie at constant distances from the
+    // first.
+    const bool steps = (!is_masked || op.pattern.row_axis >= 0) &&
+                       op.pattern.has_adjacent_columns && !layout.is_transposed &&
+                       is_inline(access.offset());
+    Element first = element_at(number, shape, "0");
+    const std::string offset =
+        steps ? fmt::format("{} + layout{}.past_first(c)", at(access.offset(), first), number)
+              : at(access.offset(), element);
+    const std::string mask =
+        both(is_inside(shape, element, false), is_masked ? at(access.mask(), element) : "true");
+    out_.line("read_{}<{}>(&{}[({}){}], {}, {}, {});", reads_pairs(op) ? "pairs" : "vector",
+              vector_of(op), name, slot(shape, element), reads_pairs(op) ? " / 2" : "",
+              code_.text(access.address()), offset, mask);
+  });
+}
+
+std::set<Value> Printer::leaves_of(Value value) const {
+  std::set<Value> seen{value};
+  std::set<Value> leaves;
+  for (std::vector<Value> parts{value}; !parts.empty();) {
+    const Value part = parts.back();
+    parts.pop_back();
+    if (!is_fused_[part]) {
+      leaves.insert(part);
+      continue;
+    }
+    for (const Value operand : definitions_[part]->operands) {
+      if (seen.insert(operand).second) parts.push_back(operand);
+    }
+  }
+  return leaves;
+}
+
+bool Printer::needs_no_column_slot(Value value) const {
+  return std::ranges::all_of(leaves_of(value), [&](Value leaf) {
+    return kernel_.shape(leaf).columns == 1 || grid_.storage(leaf) == Storage::rematerialized;
+  });
+}
+
+void Printer::print_write(const Op& op) {
+  constexpr int part = 16;
+  if (!op.results.empty()) declare_result(op);
+  std::vector<const Op*> reads;
+  for (const auto& [tile, write] : streamed_) {
+    if (write == &op) reads.push_back(definitions_[tile]);
+  }
+  const Layout& layout = grid_.layouts[op.attributes.layout];
+  const int columns = layout.column_slots(layout.orient(grid_.extent_of(op)));
+  const bool has_parts = !reads.empty() && columns % part == 0;
+  if (has_parts)
+    out_.open("UNROLL for (int part = 0; part < {}; part += {})", columns, part_columns_ = part);
+  for (const Op* read : reads) read_into(code_.text(read->result()), *read, true);
+  write_elements(op);
+  if (has_parts) out_.close();
+  part_columns_ = 0;
+}
+
+void Printer::write_elements(const Op& op) {
+  const ir::TileAccess access(op);
+  const int number = op.attributes.layout;
+  const Layout& layout = grid_.layouts[number];
+  const Shape shape = grid_.extent_of(op);
+  const int vector = vector_of(op);
+  const Value value = access.value();
+  if (layout.is_mma() && vector > 1 && ir::is_half(kernel_.dtype(value)) &&
+      layout.warp_columns(shape) % 16 == 0 && needs_no_column_slot(access.offset()) &&
+      needs_no_column_slot(access.mask())) {
+    return print_wide_write(op);
+  }
+  for_elements(number, shape, vector, [&](Element& element) {
+    const std::string offset = at(access.offset(), element);
+    const std::string mask = both(is_inside(shape, element, true), at(access.mask(), element));
+    const std::string target =
+        fmt::format("{}, {}, {}", code_.text(access.address()), offset, mask);
+    if (vector == 1 && op.is_atomic) {
+      const std::string update = atomic_update(kernel_, op, target, at(value, element));
+      if (op.results.empty()) return out_.line("{};", update);
+      return out_.line("{}[{}] = {};", code_.name(op.result()), slot(shape, element), update);
+    }
+    if (vector == 1)
+      return out_.line("write({}, {}({}));", target, code_.type(value), at(value, element));
+    const bool has_pairs = ir::is_half(kernel_.dtype(value));
+    out_.line("{} vector[{}];", has_pairs ? "u32" : code_.type(value),
+              has_pairs ? vector / 2 : vector);
+    out_.open("UNROLL for (int i = 0; i < {}; ++i)", has_pairs ? vector / 2 : vector);
+    Element within = element_at(number, shape, "c + i");
+    out_.line("vector[i] = {};",
+              has_pairs ? pair_at(value, number, shape, "c + 2 * i") : at(value, within));
+    out_.close();
+    out_.line("{}<{}>({}, vector);", op.is_atomic ? "add_vector" : "store_vector",
+              code_.type(value), target);
+  });
+}
+
+// A store costs by the rows that it touches, so four lanes trade pairs until each has 16 bytes.
+void Printer::print_wide_write(const Op& op) {
+  const ir::TileAccess access(op);
+  const int number = op.attributes.layout;
+  const Shape shape = grid_.extent_of(op);
+  const int columns = grid_.layouts[number].warp_columns(shape);
+  const auto store = [&](Element element) {
+    const std::string offset = at(access.offset(), element);
+    const std::string mask = both(is_inside(shape, element, true), at(access.mask(), element));
+    out_.line("store_vector<u16>({}, {}, {}, vector);", code_.text(access.address()), offset, mask);
+  };
+  for_elements(number, shape, 8, [&](Element& element) {
+    if (columns % 32 != 0) {
+      // The last 16 columns are too few to trade.
+      out_.open("if (c == {})", columns / 32 * 8);
+      out_.open("UNROLL for (int i = 0; i < 2; ++i)");
+      out_.line("const u32 vector[1] = {{{}}};",
+                pair_at(access.value(), number, shape, "c + 2 * i"));
+      store(element_at(number, shape, "c + 2 * i"));
+      out_.close();
+      out_.line("continue;");
+      out_.close();
+    }
+    out_.line("u32 vector[4];");
+    out_.open("UNROLL for (int i = 0; i < 4; ++i)");
+    out_.line("vector[i] = {};", pair_at(access.value(), number, shape, "c + 2 * i"));
+    out_.close();
+    out_.line("transpose_across_lanes(vector, thread);");
+    store({element.row,
+           fmt::format("(layout{}.first_column({}) + c * 4 + thread % 4 * 8)", number, columns),
+           number, "r"});
+  });
+}
+
+}  // namespace kiln::codegen::cuda

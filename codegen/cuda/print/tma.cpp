@@ -1,0 +1,113 @@
+// Boxes that TMA moves between tensors and shared memory.
+#include <algorithm>
+#include <utility>
+
+#include "codegen/cuda/print/printer.hpp"
+#include "ir/tile_access.hpp"
+
+namespace kiln::codegen::cuda {
+
+std::string Printer::map_name(const Op& op, int rows) const {
+  const TensorMap map{kernel_.values[op.operands.back()].home, op.parameter, op.pattern.row_axis,
+                      rows};
+  return fmt::format("arguments.map{}", std::ranges::find(maps_, map) - maps_.begin());
+}
+
+std::string Printer::corner_of(const Op& op, const std::string& row, const std::string& column) {
+  const std::span<const Value> corner = ir::TileAccess(op).corner();
+  Element first{"0", "0"};
+  std::string text = fmt::format("add({}, {})", at(corner.back(), first), column);
+  for (auto axis = std::ssize(corner) - 1; axis-- > 0;)
+    text += ", " + (axis == op.pattern.row_axis ? row : at(corner[axis], first));
+  return text;
+}
+
+void Printer::print_tma_copy(const Op& op) {
+  const Value tile = op.operands.back();
+  const Buffer& buffer = grid_.buffer_of(tile);
+  const int rows = buffer.shape.rows;
+  const int boxes = rows / op.pattern.box_rows;
+  // Each lane looks up one box, all at once and before the wait for the slot.
+  Element element{fmt::format("int(threadIdx.x % {} * {})", boxes, op.pattern.box_rows), "0"};
+  out_.line("const int own_row = {};",
+            at(ir::TileAccess(op).corner()[op.pattern.row_axis], element));
+  out_.line("const int first_row = {};", boxes > 1 ? "agreed(own_row)" : "own_row");
+  out_.line("{}", std::exchange(late_acquire_, {}));
+  out_.line("if (is_elected()) expect_bytes({}.full({}), {});", buffer_name(tile), code_.text(tile),
+            rows * 128 * ceil_div(buffer.shape.columns, buffer.panel_columns()));
+  if (op.attributes.flag) {
+    out_.line("const int half = blockIdx.x % 2;");
+    return print_boxes(op, rows / 2, "half", fmt::format("add(first_row, half * {})", rows / 2));
+  }
+  if (boxes == 1) return print_boxes(op, rows, "0", "first_row");
+  out_.open("if (__all_sync(~0u, own_row == add(first_row, {})))", element.row);
+  print_boxes(op, rows, "0", "first_row");
+  out_.reopen("else");
+  out_.open("_Pragma(\"unroll 1\") for (int box = 0; box < {}; ++box)", boxes);
+  out_.line("const int row = __shfl_sync(~0u, own_row, box);");
+  print_boxes(op, op.pattern.box_rows, "box", "row");
+  out_.close();
+  out_.close();
+}
+
+/// Fills the slot's part `number`, which has `rows` rows, from the tensor's `row` on.
+void Printer::print_boxes(const Op& op, int rows, std::string_view number, const std::string& row) {
+  const Value tile = op.operands.back();
+  const Buffer& buffer = grid_.buffer_of(tile);
+  out_.open("if (is_elected())");
+  for (int column = 0; column < buffer.shape.columns; column += buffer.panel_columns()) {
+    out_.line("copy_box<{0}, {8}>({1}.offset + {2} + {3} * {4}, {5}, {6}.full({1}), {7});",
+              ir::TileAccess(op).corner().size(), code_.text(tile),
+              column / buffer.panel_columns() * buffer.rows() * 128, number, rows * 128,
+              map_name(op, rows), buffer_name(tile), corner_of(op, row, std::to_string(column)),
+              op.attributes.flag);
+  }
+  out_.close();
+}
+
+void Printer::print_store_async(const Op& op) {
+  const ir::TileAccess access(op);
+  const Value tile = op.operands.back();
+  const Buffer& buffer = grid_.buffer_of(tile);
+  const Layout& layout = grid_.layouts[op.attributes.layout];
+  const int columns = layout.warp_columns(buffer.shape);
+  out_.line("__syncwarp();");
+  out_.open("UNROLL for (int r = 0; r < {}; r += {})", buffer.shape.rows, layout.row_period());
+  if (layout.across == 1) {
+    out_.line("const int band = r + warp * 16, left = 0;");
+  } else {
+    out_.line("const int band = r + warp % {0} * 16, left = warp / {0} * {1};", layout.warps_down(),
+              columns);
+  }
+  Element first{"band", "left"};
+  const Value row = access.corner()[op.pattern.row_axis];
+  out_.line("const int first_row = {};", kernel_.shape(row).is_tile()
+                                             ? fmt::format("agreed({})", at(row, first))
+                                             : fmt::format("add({}, band)", code_.text(row)));
+
+  // TMA leaves out what lies past a tensor's end, but a box cannot start before its beginning.
+  out_.open("if ((first_row | {}) < 0)", at(access.corner().back(), first));
+  out_.open("_Pragma(\"unroll 1\") for (int i = thread % 32; i < {}; i += 32)", 16 * columns);
+  out_.line("const int row = band + i / {0}, column = left + i % {0};", columns);
+  Element element{"row", "column"};
+  const std::string offset = at(access.offset(), element);
+  const std::string mask = at(access.mask(), element);
+  out_.line("{}({}, {}, {}, *reinterpret_cast<{}*>(shared + {}));",
+            op.is_atomic ? "add_atomically" : "write", code_.text(access.address()), offset, mask,
+            code_.type(tile), address_in(tile, "row", "column"));
+  out_.close();
+  out_.reopen("else");
+  out_.open("if (thread % 32 == 0 && {})", at(access.mask(), first));
+  for (int column = 0; column < columns; column += buffer.panel_columns()) {
+    const std::string start = fmt::format("left + {}", column);
+    out_.line("store_box<{}, {}>({}.offset + (({}) / {} * {} + band) * 128, {}, {});", op.is_atomic,
+              access.corner().size(), code_.text(tile), start, buffer.panel_columns(),
+              buffer.rows(), map_name(op, 16), corner_of(op, "first_row", start));
+  }
+  out_.line("commit_stores();");
+  out_.close();
+  out_.close();
+  out_.close();
+}
+
+}  // namespace kiln::codegen::cuda

@@ -1,0 +1,55 @@
+#include "codegen/cuda/schedule/addressing.hpp"
+
+#include <algorithm>
+
+#include "ir/tile_access.hpp"
+
+namespace kiln::codegen::cuda {
+
+Addressing::Addressing(Grid& grid) : grid_(grid), is_written_(grid.kernel.parameters.size()) {
+  // The printer follows an expression by recursion.
+  constexpr int deepest = 96;
+  walk(grid.kernel.body, [&](const Op& op) {
+    if (op.code == Opcode::write) is_written_[op.parameter] = true;
+  });
+  walk(grid.kernel.body, [&](const Op& op) {
+    if (op.results.size() != 1 || !grid.kernel.shape(op.result()).is_tile()) return;
+    const bool reads = op.code == Opcode::read;
+    if (reads ? is_written(op.parameter) : !is_tile_index(op.code) && !is_pointwise(op.code))
+      return;
+    Tile tile{op, reads};
+    for (const Value input : inputs_of(op)) {
+      if (!grid.kernel.shape(input).is_tile()) continue;
+      const auto part = tiles_.find(input);
+      if (part == tiles_.end() || part->second.depth >= deepest) return;
+      tile.reads |= part->second.reads;
+      tile.depth = std::max(tile.depth, part->second.depth + 1);
+    }
+    tiles_.emplace(op.result(), std::move(tile));
+  });
+}
+
+bool Addressing::is_addressable(Value value) const {
+  return !grid_.kernel.shape(value).is_tile() || tiles_.contains(value);
+}
+
+bool Addressing::is_formula(Value value) const {
+  const auto found = tiles_.find(value);
+  return found != tiles_.end() ? !found->second.reads : !grid_.kernel.shape(value).is_tile();
+}
+
+Value Addressing::rematerialize(Value value, Builder& builder, Replacements& made) {
+  if (grid_.storage(value) == Storage::rematerialized) return value;
+  if (const auto known = made.find(value); known != made.end()) return known->second;
+  Op copy = tiles_.at(value).definition;
+  copy.operands.resize(inputs_of(copy).size());
+  for (Value& operand : copy.operands) operand = rematerialize(operand, builder, made);
+  copy.results = {grid_.kernel.new_value_like(value)};
+  copy.attributes.layout = -1;
+  ir::ValueInfo& result = grid_.kernel.values[copy.result()];
+  result.storage = Storage::rematerialized;
+  result.home = -1;
+  return made[value] = (builder.add(copy.code) = copy).result();
+}
+
+}  // namespace kiln::codegen::cuda

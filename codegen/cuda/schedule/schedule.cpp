@@ -1,0 +1,143 @@
+#include "codegen/cuda/schedule/schedule.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "codegen/cuda/schedule/passes.hpp"
+
+namespace kiln::codegen::cuda {
+namespace {
+
+struct Pass {
+  std::string_view name;
+  Grid (*run)(Grid);
+};
+
+constexpr std::array passes{
+    Pass{"remark_on_spellings", remark_on_spellings},
+    Pass{"stage_loads", stage_loads},
+    Pass{"assign_layouts", assign_layouts},
+    Pass{"drop_private_barriers", drop_private_barriers},
+    Pass{"shuffle_gathers", shuffle_gathers},
+    Pass{"convert_layouts", convert_layouts},
+    Pass{"defer_reductions", defer_reductions},
+    Pass{"skip_idle_rows", skip_idle_rows},
+    Pass{"store_by_tma", store_by_tma},
+    Pass{"sink_to_users", sink_to_users},
+    Pass{"place_waits", place_waits},
+    Pass{"specialize_warps", specialize_warps},
+    Pass{"multicast_loads", multicast_loads},
+    Pass{"delay_dots", delay_dots},
+    Pass{"split_long_sums", split_long_sums},
+    Pass{"unswitch_loops", unswitch_loops},
+    Pass{"prefetch_loads", prefetch_loads},
+    Pass{"start_dots", start_dots},
+    Pass{"allocate_shared_memory", allocate_shared_memory},
+    Pass{"place_barriers", place_barriers},
+};
+
+Grid grid_of(const ir::Program& program, const ir::Stage& stage) {
+  const ir::Op& op = stage.parallel_op();
+  Grid grid{.kernel = {.name = program.kernel.name,
+                       .location = program.kernel.location,
+                       .dimensions = program.kernel.dimensions,
+                       .parameters = program.kernel.parameters,
+                       .values = program.kernel.values,
+                       .body = stage.body},
+            .host = &program.kernel.body,
+            .location = op.location,
+            .schedule = op.schedule,
+            .features = features_of(program.sm)};
+  for (const auto* inputs : {&stage.shared_inputs, &stage.member_inputs}) {
+    for (const ir::Value value : *inputs) grid.kernel.inputs.push_back({value});
+  }
+  if (!grid.features.has_tiles) {
+    ir::fail(
+        op.location,
+        fmt::format("a 'grid' needs a GPU of sm_80 or later, but this one is sm_{}", program.sm),
+        "the kernel runs on the CPU, and kernels with only 'each' run on this GPU");
+  }
+  return grid;
+}
+
+/// The bytes that staged loads alone take.
+int staged_bytes(const Grid& grid) {
+  int bytes = 0;
+  for (const Buffer& buffer : grid.buffers) {
+    const bool is_throughout = grid.has_producer() || buffer.depth > 1;
+    if (is_throughout) bytes += buffer.bytes();
+  }
+  return bytes;
+}
+
+/// Up to four, but where several blocks could share a processor, no more than leaves them room.
+int choose_stages(Grid grid, int shared_bytes) {
+  grid.budget = {.stages = 4, .slots_outside_loops = 2};
+  grid = stage_loads(std::move(grid));
+  int room = 48 * 1024;
+  if (grid.has_producer()) room = grid.groups() > 1 ? shared_bytes - 4096 : shared_bytes / 2;
+  for (int stages = 4; stages > 2; --stages) {
+    if (staged_bytes(grid) <= room) return stages;
+    for (Buffer& buffer : grid.buffers) buffer.depth -= buffer.depth == stages ? 1 : 0;
+  }
+  return 2;
+}
+
+/// The best first.
+std::vector<Budget> budgets_for(int stages) {
+  std::vector<Budget> budgets{{stages, 2, true, true, true}};
+  const auto add = [&](int most, int least, bool is_generous) {
+    for (int count = most; count >= least; --count) {
+      for (const int outside : {2, 1})
+        budgets.push_back({count, outside, is_generous, is_generous, false});
+    }
+  };
+  add(stages, 2, true);
+  add(stages, 2, false);
+  add(1, 1, true);
+  add(1, 1, false);
+  return budgets;
+}
+
+}  // namespace
+
+Grid schedule(const ir::Program& program, const ir::Stage& stage, const PassObserver& observe) {
+  const Grid start = select_instructions(grid_of(program, stage));
+  if (observe) observe("select_instructions", start);
+  const int asked = start.schedule.stages;
+  int least_bytes = 0;
+  const std::vector<Budget> budgets =
+      budgets_for(asked > 0 ? asked : choose_stages(start, program.shared_bytes));
+  for (const Budget& budget : budgets) {
+    Grid grid = start;
+    grid.budget = budget;
+    for (const Pass& pass : passes) {
+      grid = pass.run(std::move(grid));
+      if (observe) observe(pass.name, grid);
+      if (&budget != &budgets.back() && staged_bytes(grid) > program.shared_bytes) {
+        grid.shared_bytes = staged_bytes(grid);
+        break;
+      }
+    }
+    least_bytes = grid.shared_bytes;
+    if (least_bytes > program.shared_bytes) continue;
+    if (budget.stages < std::max(asked, 2) && asked != 1) {
+      grid.remark(grid.location,
+                  fmt::format("shared memory has room for only {} stage{} of this grid's loads",
+                              budget.stages, budget.stages == 1 ? "" : "s"),
+                  "smaller tiles in 'dot' leave room for more");
+    }
+    verify(grid);
+    return grid;
+  }
+  ir::fail(start.location,
+           fmt::format("this grid needs {} bytes of shared memory, but sm_{} has {}", least_bytes,
+                       program.sm, program.shared_bytes),
+           "use smaller tiles, above all in 'dot' and 'transpose'; target_shared_bytes() tells how "
+           "much there is");
+}
+
+}  // namespace kiln::codegen::cuda

@@ -1,0 +1,1 @@
+kiln_test(language_test kiln_tiles_harness)
