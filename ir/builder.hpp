@@ -40,6 +40,12 @@ class Builder {
 
   Value boolean(bool value) { return integer(value ? 1 : 0, DType::boolean); }
 
+  Value present(int parameter) {
+    Op& op = add(Opcode::present, DType::boolean);
+    op.parameter = parameter;
+    return op.result();
+  }
+
   Value cast(Value value, Type to) {
     return kernel_.type(value) == to ? value : add(Opcode::cast, to, {value}).result();
   }

@@ -25,12 +25,6 @@ Value Emitter::only(Value condition, Value value) {
   return apply(Opcode::select, {condition, value, number(0, kernel_.type(value))});
 }
 
-Value Emitter::present(int parameter) {
-  Op& op = add(Opcode::present, DType::boolean);
-  op.parameter = parameter;
-  return op.result();
-}
-
 Value Emitter::load(int tensor, std::vector<Value> indices, bool is_masked) {
   Op& op = add(Opcode::load, kernel_.parameters[tensor].type, std::move(indices));
   op.parameter = tensor;

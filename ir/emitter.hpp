@@ -25,7 +25,6 @@ class Emitter : public Builder {
   /// `value` where the condition holds, and otherwise 0.
   Value only(Value condition, Value value);
 
-  Value present(int parameter);
   Value load(int tensor, std::vector<Value> indices, bool is_masked = false);
   Op& store(int tensor, std::vector<Value> indices, Value value, bool is_masked = false);
   /// The sizes of a tensor's axes.

@@ -173,9 +173,7 @@ Operand Lowering::lower_present(const Expression& call) {
                            ? std::cmp_equal(operand->tensor()->parameter, i)
                            : operand->value() != nullptr && *operand->value() == parameter.value;
     if (!is_it || parameter.kind == Parameter::Kind::scratch) continue;
-    Op& op = at(where).add(Opcode::present, DType::boolean);
-    op.parameter = static_cast<int>(i);
-    return {op.result(), where};
+    return {at(where).present(static_cast<int>(i)), where};
   }
   if (operand && (calls_ > 0 || subject.subject)) return known(true, where);
   fail(subject.location, "'present' takes the name of one of the kernel's parameters");

@@ -174,10 +174,8 @@ void Lowering::require_extent(const Operand& tensor, std::size_t axis, Value wan
   }
   Value holds = builder.apply(Opcode::equal, {extent, wanted});
   if (kernel_.parameters[index].is_optional) {
-    Op& present = builder.add(Opcode::present, DType::boolean);
-    present.parameter = index;
-    holds = builder.apply(Opcode::logical_or,
-                          {builder.apply(Opcode::logical_not, {present.result()}), holds});
+    const Value is_absent = builder.apply(Opcode::logical_not, {builder.present(index)});
+    holds = builder.apply(Opcode::logical_or, {is_absent, holds});
   }
   builder.add(Opcode::require, {holds, wanted, extent}).text =
       fmt::format("'{}' needs size {{}} along axis {} of '{}', but it has {{}}", call.name, axis,

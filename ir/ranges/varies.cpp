@@ -77,9 +77,7 @@ Value differs_along(Kernel& kernel, Builder& b, int parameter, int axis, Value c
   const Value moves = b.apply(Opcode::logical_not, {expanded.result()});
   const Value differs = b.apply(Opcode::logical_or,
                                 {moves, b.apply(Opcode::less, {size, b.cast(count, DType::i64)})});
-  Op& present = b.add(Opcode::present, DType::boolean);
-  present.parameter = parameter;
-  return b.apply(Opcode::logical_and, {present.result(), differs});
+  return b.apply(Opcode::logical_and, {b.present(parameter), differs});
 }
 
 }  // namespace
