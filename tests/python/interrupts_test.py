@@ -10,6 +10,9 @@ import os, signal, sys, threading, time
 import kiln, numpy as np
 from helpers import SCALE, Elsewhere
 
+# A shell starts a background job with SIGINT ignored, and Python then leaves it so.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 def interrupted(work, *arguments):
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
     try:
