@@ -221,6 +221,12 @@ struct Parameter {
     return is_optional || default_value || default_threshold;
   }
   [[nodiscard]] std::size_t rank() const { return axes.size() + extents.size(); }
+  /// The axis whose stride a layout class speaks of: the last, unless it is declared to have
+  /// size 1.
+  [[nodiscard]] std::size_t inner_axis() const {
+    const bool is_column = axes.size() > 1 && axes.back().dimension < 0 && axes.back().size == 1;
+    return rank() - (is_column ? 2 : 1);
+  }
 };
 
 /// A value that a launch takes from the call.

@@ -22,7 +22,7 @@ struct Specialization {
     /// For a tensor that a grid reads or writes tiles of. Bit k is set if the axis k places from
     /// the last has size 1 and repeats.
     std::uint8_t repeats = 0;
-    /// Its last axis has stride 1.
+    /// Its inner axis has stride 1.
     bool has_unit_stride = false;
     /// And each run along that axis starts and ends at a multiple of 16 bytes.
     bool is_aligned = false;

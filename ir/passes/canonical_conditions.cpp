@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <optional>
 #include <utility>
 
@@ -109,10 +110,24 @@ class ConditionRules {
     return rewriter_.replace(op.result(), keeps ? op.operands[0] : opposite(op.operands[0]));
   }
 
+  /// Whether it may grow evenly along both axes, as only sums and multiples of indices can.
+  [[nodiscard]] bool may_be_affine(Value value, int& budget) const {
+    constexpr std::array sums{Opcode::add,      Opcode::subtract, Opcode::negate, Opcode::bit_or,
+                              Opcode::multiply, Opcode::bit_xor,  Opcode::cast};
+    const Definitions::Definition& made = definitions_[value];
+    if (!is_tile(value) || is_tile_index(made.code)) return true;
+    return --budget > 0 && std::ranges::count(sums, made.code) > 0 &&
+           std::ranges::all_of(made.operands,
+                               [&](Value operand) { return may_be_affine(operand, budget); });
+  }
+
+  /// Splitting an `abs` costs an operation, which only terms that ranges can decide repay.
   [[nodiscard]] bool is_extreme(Value value) const {
-    const Opcode code = definitions_[value].code;
+    const Definitions::Definition& made = definitions_[value];
+    int budget = most_parts;
     return is_tile(value) && is_signed(dtype(value)) &&
-           (code == Opcode::min || code == Opcode::max || code == Opcode::abs);
+           (made.code == Opcode::min || made.code == Opcode::max ||
+            (made.code == Opcode::abs && may_be_affine(made.operands[0], budget)));
   }
 
   [[nodiscard]] bool has_few_extremes(Value value, int& budget) const {

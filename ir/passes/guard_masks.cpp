@@ -10,19 +10,29 @@ namespace {
 class MaskGuard {
  public:
   MaskGuard(Kernel& kernel, const Specialization& specialization)
-      : kernel_(kernel), analysis_(kernel, specialization), is_gpu_(specialization.sm != 0) {}
+      : kernel_(kernel),
+        analysis_(kernel, specialization),
+        is_gpu_(specialization.sm != 0),
+        has_wgmma_(specialization.has_wgmma) {}
 
-  bool expand(const Op& op, Builder& builder) {
+  bool expand(Op& op, Builder& builder) {
     // An integer may be an index, which must stay a formula that any thread can work out.
     if (op.code != Opcode::select || !is_float(kernel_.dtype(op.result()))) return false;
     const Value other = op.operands[2];
     Value kept = op.operands[1];
-    if (!kernel_.shape(op.operands[0]).is_tile() ||
-        kernel_.shape(kept) != kernel_.shape(op.result())) {
+    const Value mask = op.operands[0];
+    if (!kernel_.shape(mask).is_tile()) return false;
+    if (kernel_.shape(kept) != kernel_.shape(op.result())) {
+      // There is no pass over a tile to skip. But a thread of a wgmma has two rows, and a limit for
+      // each takes fewer registers than the comparisons would.
+      if (has_wgmma_ && analysis_.is_uniformly(mask, true, builder) &&
+          analysis_.is_uniformly(mask, false, builder)) {
+        op.operands[0] = by_columns(mask, builder, 0);
+      }
       return false;
     }
     Parts parts;
-    split(op.operands[0], parts, builder, 0);
+    split(mask, parts, builder, 0);
     if (parts.decided == no_value) return false;
     if (parts.rest != no_value) kept = builder.apply(Opcode::select, {parts.rest, kept, other});
     std::vector<Block> arms(2);
@@ -93,15 +103,14 @@ class MaskGuard {
 
   Kernel& kernel_;
   IndexAnalysis analysis_;
-  bool is_gpu_;
+  bool is_gpu_, has_wgmma_;
 };
 
 }  // namespace
 
 Kernel guard_masks(Kernel kernel, const Specialization& specialization) {
   MaskGuard guard(kernel, specialization);
-  rewrite(kernel, kernel.body,
-          [&](const Op& op, Builder& builder) { return guard.expand(op, builder); });
+  rewrite(kernel, kernel.body, [&](Op& op, Builder& builder) { return guard.expand(op, builder); });
   return kernel;
 }
 

@@ -124,7 +124,7 @@ class IndexLowering {
     Value dense = b.integer(1);
     for (std::size_t k = 0; k < axes.size(); ++k) {
       const std::size_t axis = axes.size() - 1 - k;
-      const bool is_dense = is_scratch || (k == 0 && layout.has_unit_stride);
+      const bool is_dense = is_scratch || (axis == tensor.inner_axis() && layout.has_unit_stride);
       axes[axis] = {op.operands[axis], extent_of(tensor, axis, b),
                     is_dense ? dense : stride(op.parameter, static_cast<int>(axis)),
                     (layout.repeats >> k & 1) != 0};
@@ -136,6 +136,8 @@ class IndexLowering {
       }
       dense = b.apply(Opcode::multiply, {dense, axes[axis].extent});
     }
+    // The inner axis goes last. One of size 1 may stand anywhere.
+    if (!axes.empty()) std::swap(axes[tensor.inner_axis()], axes.back());
     lower_tile_access(kernel_, analysis_, op, axes, layout, b);
   }
 

@@ -70,6 +70,10 @@ Kernel drop_clamps(Kernel kernel, const Specialization& specialization);
 /// Moves out of a loop the reductions that it does not change.
 Kernel hoist_reductions(Kernel kernel);
 
+/// Where computed indices may send all of a tile's atomic updates to one element, tests for that,
+/// and then makes them one update. Updates of one address wait for each other.
+Kernel combine_atomics(Kernel kernel, const Specialization& specialization);
+
 /// Skips a `select` by comparisons of indices wherever their ranges show that they hold throughout,
 /// so that a mask costs only at a tile's edge. For a GPU, such a comparison becomes
 /// `columns_below(start, limit)`: whether start + column < limit, or <= with the flag, exactly.

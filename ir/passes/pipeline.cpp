@@ -45,7 +45,7 @@ Program lower(Kernel kernel, const Specialization& specialization, const Observe
     kernel = tidy(drop_clamps(std::move(kernel), specialization));
     kernel = hoist_reductions(tidy(canonicalize(std::move(kernel), specialization)));
     reached("canonical");
-    kernel = guard_masks(std::move(kernel), specialization);
+    kernel = guard_masks(combine_atomics(std::move(kernel), specialization), specialization);
   }
   kernel = lower_indexing(std::move(kernel), specialization);
   if (kernel.is_tiled()) kernel = flatten_grids(std::move(kernel));

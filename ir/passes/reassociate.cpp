@@ -53,10 +53,28 @@ class Reassociator {
       case Opcode::select: return pass_select(op);
       case Opcode::branch: return pass_branch(op);
       case Opcode::row_max: return pass_maximum(op);
+      case Opcode::fast_divide: return multiply_by_reciprocal(op);
       case Opcode::add:
       case Opcode::fma: return fuse(op);
       default: return false;
     }
+  }
+
+  /// A division takes three products, two of them for divisors that have no reciprocal. Here the
+  /// tile's own factor can scale those into range.
+  bool multiply_by_reciprocal(const Op& op) {
+    const std::optional<Product> x = product(op.operands[0]);
+    const Value divisor = op.operands[1];
+    if (!x || kernel_.shape(divisor).is_tile()) return false;
+    const auto number = [&](double value) {
+      return rewriter_.constant(Scalar::from_double(DType::f32, value));
+    };
+    const auto times = [&](Value a, Value b) { return rewriter_.make(Opcode::multiply, {a, b}); };
+    const Value size = rewriter_.make(Opcode::abs, {divisor});
+    const Value is_tiny = rewriter_.make(Opcode::less, {size, number(0x1p-126)});
+    const Value scale = rewriter_.make(Opcode::select, {is_tiny, number(0x1p24), number(1)});
+    const Value reciprocal = rewriter_.make(Opcode::divide, {number(1), times(divisor, scale)});
+    return define(op.result(), times(x->tile, times(x->factor, scale)), reciprocal);
   }
 
   bool pass_select(const Op& op) {

@@ -91,7 +91,8 @@ void classify_layout(const ir::Parameter& parameter, const Tensor& tensor,
     if (parameter.axes[last - k].broadcasts && tensor.shape()[last - k] == 1)
       specialized.repeats |= 1U << k;
   }
-  specialized.has_unit_stride = tensor.strides()[last] == 1 || tensor.shape()[last] == 1;
+  const std::size_t inner = parameter.inner_axis();
+  specialized.has_unit_stride = tensor.strides()[inner] == 1 || tensor.shape()[inner] == 1;
   // A tensor that may repeat is a bias or a mask, whose rows are as ragged as the call's lengths.
   if (!specialized.has_unit_stride || parameter.axes[last].broadcasts || tensor.size() == 0) return;
   const auto per_vector = static_cast<std::int64_t>(16 / size_of(tensor.dtype()));

@@ -111,6 +111,8 @@ TEST_CASE("a mask has one direction, and holds for what is kept") {
        {"select((c > r) == false, t, a)", "select(c <= r, t, a)"},
        {"select(select(c > r, false, c < n), t, a)", "select((c <= r) and (c < n), t, a)"},
        {"select(c < min(r, n), t, a)", "select((c < r) and (c < n), t, a)"},
+       {"select(abs(r - c) < n, t, a)", "select(((r - c) < n) and ((- (r - c)) < n), t, a)"},
+       {"select(abs(r - c / n) < n, t, a)", "select(abs(r - (c / n)) < n, t, a)"},
        {"select(c > r, t - a, t)", "select(c <= r, t, t - a)"},
        {"d + (1 - f32(c <= r)) * -8", "select(c <= r, d, d + -8.0)"}});
 }
@@ -255,6 +257,16 @@ TEST_CASE("a factor stays where moving it could change more than rounding") {
 /// `lines` follow a 16-bit product `h`.
 Kernel after_halves(const std::string& lines) {
   return canonical(in_grid("let h = dot(bf16(t), bf16(u)) " + lines));
+}
+
+TEST_CASE("a scaled product is divided by a scalar in two products, however small that is") {
+  const auto quotient = [](const std::string& value) {
+    const Kernel kernel = choose_approximations(after_halves("y[r, c] = " + value), true);
+    return stored_by(reassociate(tidy(kernel)));
+  };
+  CHECK(quotient("h * 3 / a") == fmt::format("(h * (3.0 * {0})) * (1.0 / (a * {0}))",
+                                             "select(abs(a) < 1.1754944e-38, 16777216.0, 1.0)"));
+  CHECK(quotient("h * 3 / t") == "fast_divide(h * 3.0, t)");
 }
 
 TEST_CASE("a constant factor joins a product's scale, through a mask and a maximum") {

@@ -101,6 +101,7 @@ Kernel guarded(const std::string& lines, int sm = 0) {
   const Kernel kernel = in_grid(lines);
   ir::Specialization call = plain_call(kernel);
   call.sm = sm;
+  call.has_wgmma = sm == 90;
   return guard_masks(kernel, call);
 }
 
@@ -125,6 +126,16 @@ TEST_CASE("on a GPU, a mask that moves along the columns becomes a limit for eac
              contains("columns_below(v4, rows)"));
 }
 
+TEST_CASE("with wgmma, so does one that chooses between scalars, if it is of indices alone") {
+  const auto has_limit = [](const std::string& mask, int sm) {
+    const std::string store = "y[rows, columns] = max(t, select(" + mask + ", 1, a))";
+    return rest_of(guarded(store, sm)).find("columns_below") != std::string::npos;
+  };
+  CHECK(has_limit("rows - columns <= n or columns < n", 90));
+  CHECK_FALSE(has_limit("rows - columns <= n or t < a", 90));
+  CHECK_FALSE(has_limit("rows - columns <= n", 80));
+}
+
 TEST_CASE("what only a mask needs is worked out only where the mask applies") {
   const auto in_else = [](const std::string& more) {
     const Kernel kernel =
@@ -142,6 +153,22 @@ TEST_CASE("a mask that no range decides is left alone") {
       GENERATE(as<std::string>{}, "select(t > a, t, a)", "select(columns != n, t, a)",
                "select(columns * rows < n, t, a)", "f32(select(columns < n, i32(t), n))");
   CHECK(rest_of(guarded(store)) == rest_of(in_grid(store)));
+}
+
+TEST_CASE("atomic updates are combined only where many of them may have one address") {
+  const auto is_combined = [](const std::string& update) {
+    const Kernel kernel = tidy(in_grid("let r, c = row_index(32), column_index(32) " + update));
+    const Kernel combined = combine_atomics(kernel, plain_call(kernel));
+    verify_shapes(combined);
+    return body_of(combined) != body_of(kernel);
+  };
+  CHECK(is_combined("atomic_add(y[0, clamp(r - c, 0, n)], x[r, c])"));
+  CHECK(is_combined("atomic_max(y[r / n, c / n], x[r, c])"));
+  CHECK_FALSE(is_combined("atomic_add(y[r / n, c], x[r, c])"));
+  CHECK_FALSE(is_combined("atomic_add(y[0, r - c], x[r, c])"));
+  CHECK_FALSE(is_combined("atomic_add(y[0, clamp(rows - columns, 0, n)], t)"));
+  CHECK_FALSE(is_combined(
+      "let old = atomic_add(y[r / n, c / n], x[r, c]) print \"{}\", row_sum(column_sum(old))"));
 }
 
 TEST_CASE("a reduction that a loop does not change is worked out before it") {

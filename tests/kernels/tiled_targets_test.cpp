@@ -21,6 +21,8 @@ struct Variant {
   std::map<std::string, Value> scalars;
   std::string target = "sm_90a";
   std::string lower_as;
+  /// For a kernel that is not in the library.
+  std::string text;
 };
 
 struct Outcome {
@@ -46,7 +48,9 @@ Outcome compile(const Variant& variant) {
   const Runtime runtime({.cache_dir = cache.path(), .lower_as = variant.lower_as});
   Outcome outcome{.key = fmt::format("{} for {}", variant.kernel, variant.target)};
   try {
-    runtime::precompile(runtime.kernel(variant.kernel), arguments_of(variant), variant.target);
+    const Kernel kernel =
+        variant.text.empty() ? runtime.kernel(variant.kernel) : runtime.parse(variant.text);
+    runtime::precompile(kernel, arguments_of(variant), variant.target);
   } catch (const CompileError& error) {
     outcome.error = error.what();
   }
@@ -241,6 +245,30 @@ TEST_CASE("the benchmarked variants have no spill and no serialized wgmma", "[no
       CHECK(outcome.notes.at("spill_bytes") == "0");
       CHECK(outcome.notes.at("serialized_wgmma") == "false");
     }
+  }
+}
+
+TEST_CASE("attention under a window or documents does not spill", "[no-device][slow]") {
+  if (const std::string why = why_no_nvrtc(); !why.empty()) SKIP_TEST(why);
+  std::vector<Variant> variants;
+  for (const auto& [dim, mask] :
+       {std::pair(64, "at.query - at.key <= n"),
+        {128, "ids[at.batch, at.query, 0] == ids[at.batch, at.key, 0]"}}) {
+    Variant variant = attention(DType::bf16, dim, 2048);
+    variant.tensors.emplace("ids", on_gpu(DType::i32, {4, 2048, 1}));
+    variant.scalars = {{"n", 100}};
+    variant.text = fmt::format(R"(import attention
+      kernel masked(q: bf16[b, h, m, const d], k: bf16[b, h, keys, d], v: bf16[b, h, keys, d],
+                    o: out bf16[b, h, m, d], ids: i32[b, m, 1], n: i32) {{
+        attend(q, k, v, o, mask = fn(at) => at.query >= at.key and {})
+      }})",
+                               mask);
+    variants.push_back(variant);
+  }
+  for (const Outcome& outcome : compile_all(variants)) {
+    INFO(outcome.key);
+    REQUIRE(outcome.error == "");
+    CHECK(outcome.notes.at("spill_bytes") == "0");
   }
 }
 

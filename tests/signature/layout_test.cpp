@@ -46,6 +46,19 @@ TEST_CASE("a tensor that is read by the scalar or by the column has one key for 
   CHECK_FALSE(has_layout_class(body));
 }
 
+TEST_CASE("the class of a declared column goes by the stride between its rows") {
+  const auto has_unit_stride = [](std::int64_t rows, std::int64_t stride) {
+    ir::Specialization::Argument argument;
+    signature::classify_layout({.axes = {{.dimension = 0}, {.size = 1}}},
+                               Tensor(nullptr, DType::f32, {rows, 1}).with_strides({stride, 7}),
+                               argument);
+    return argument.has_unit_stride;
+  };
+  CHECK(has_unit_stride(5, 1));
+  CHECK(has_unit_stride(1, 9));
+  CHECK_FALSE(has_unit_stride(5, 2));
+}
+
 TEST_CASE("a tensor is aligned only if every extent fits an i32") {
   const auto is_aligned = [](std::int64_t rows, std::int64_t columns) {
     ir::Specialization::Argument argument;

@@ -66,12 +66,53 @@ TEST_CASE("tiles are read and written under masks, at edges and by gathering", "
             {"gathered columns", "y[r, c] = f32(a[r, picks[c]]) + f32(b[picks[r + c], 71 - c])"},
             {"a mask from data", "y[r, c where b[r, c] > 0] = f32(a[r, c where picks[r] > 60])"},
             {"a row and a column", "y[r, c] = f32(a[p, c]) * 8 + f32(b[r, p]) + f32(a[3, 4])"},
+            {"down the columns", "y[r, c] = f32(a[c, d]) + 8 * f32(b[c + 70, r])"},
             {"a repeated value", "y[r, c] = f32(a[r, 1])"},
             {"a value read before its element is written",
              "let old = y[r, c]; y[r, c] = 1; y[r, c] = old * 2"},
             {"atomic_add", "atomic_add(y[picks[r] % 7, c / 2], f32(a[r, c]))"},
             {"atomic_add of a scalar", "atomic_add(y[0, 0], f32(p + 1))"},
         }) == 0);
+}
+
+TEST_CASE("atomic updates by computed indices count once each, whether or not they all collide") {
+  // The first program's indices agree, and the second's do not.
+  const std::string cell = "y[p + 3, max(c - 70 + p * r, 2)";
+  CHECK(failures_at_two_sizes({
+            {"a sum", "atomic_add(" + cell + "], f32(a[r, c]))"},
+            {"a count", "atomic_add(" + cell + "], 1)"},
+            {"a value for each row", "atomic_add(" + cell + "], f32(a[r, 1]))"},
+            {"a maximum", "atomic_max(" + cell + "], 300 + f32(a[r, c]) * f32(c))"},
+            {"a minimum", "atomic_min(y[9, (r + c) / 130], f32(a[r, c]) * f32(r))"},
+            {"a mask that hides the others",
+             "atomic_add(y[(r + c) / 70, c / 99 where r + c < 70], f32(a[r, c]) + 1)"},
+            {"a mask that hides all", "atomic_add(y[0, (r + c) / 999 where c < p], 1)"},
+            {"outside the tensor", "atomic_add(y[(r + c) / 999 - p, 5], f32(a[r, c]) + 1)"},
+            {"after a dot",
+             "atomic_add(" + cell + "], dot(a[r, column_index(32)], b[row_index(32), c]))"},
+        }) == 0);
+}
+
+TEST_CASE("a column is read and written in any layout", "[memcheck]") {
+  std::vector<Case> cases;
+  for (const Layout layout : {Layout::dense, Layout::sliced, Layout::interleaved}) {
+    const Call call{
+        "kernel f(x: f32[b, n, 1], y: inout f32[b, n, 1], z: out f32[b, n, n]) { grid p in b {\n"
+        "  let r, c = row_index(64), column_index(64)\n"
+        "  z[p, r, c] = x[p, c - 3, 0] + 10 * x[p, r, c] + 100 * x[p, (r + c) / 2, 0] + x[c, r, "
+        "0]\n"
+        "  y[p, c, 0] = x[p, c, 0] } }",
+        {{"x", Array::integers(DType::f32, {3, 64, 1}, 1, 9, 1).in(layout)}},
+        {{"y", Array::filled(DType::f32, {3, 64, 1}, 0).in(layout)},
+         {"z", Array::filled(DType::f32, {3, 64, 64}, 0)}}};
+    const Array z = run(Runtime({.interpret = true}), call).at("z");
+    const auto judge = [=](const Arrays& got) {
+      return mismatch(got.at("z"), z.values) + mismatch(got.at("y"), call.inputs.at("x").values);
+    };
+    cases.push_back({fmt::format("layout {}", static_cast<int>(layout)),
+                     [=](Kind) { return Problem{call, judge}; }});
+  }
+  CHECK(failures_in(cases) == 0);
 }
 
 TEST_CASE("tiles are reduced, transposed and broadcast") {

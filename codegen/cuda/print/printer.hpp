@@ -92,6 +92,7 @@ class Printer {
   void find_streamed(const Block& block, const std::vector<int>& uses);
   void print_read(const Op& op);
   [[nodiscard]] bool reads_pairs(const Op& op) const;
+  std::string offset_to_read(const Op& op, bool is_masked, Element& element);
   void read_into(const std::string& name, const Op& op, bool is_masked);
   void print_write(const Op& op);
   void write_elements(const Op& op);

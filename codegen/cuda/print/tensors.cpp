@@ -57,6 +57,24 @@ bool Printer::reads_pairs(const Op& op) const {
          !is_constant(definitions_, ir::TileAccess(op).is_whole(), 0);
 }
 
+// No index wraps in a whole tile or a box, so neighbours in memory lie at constant distances from a
+// thread's first.
+std::string Printer::offset_to_read(const Op& op, bool is_masked, Element& element) {
+  const Value offset = ir::TileAccess(op).offset();
+  const int number = element.layout;
+  const Shape shape = kernel_.shape(op.result());
+  if (grid_.layouts[number].is_transposed || !is_inline(offset)) return at(offset, element);
+  if (op.pattern.has_adjacent_columns && (!is_masked || op.pattern.row_axis >= 0)) {
+    Element first = element_at(number, shape, "0");
+    return fmt::format("{} + layout{}.past_first(c)", at(offset, first), number);
+  }
+  if (!op.pattern.has_adjacent_rows || is_masked) return at(offset, element);
+  Element top = element_at(number, shape, "c");
+  top.row = fmt::format("layout{}.row(0)", number);
+  top.row_slot = "0";
+  return fmt::format("{} + ({} - {})", at(offset, top), element.row, top.row);
+}
+
 void Printer::read_into(const std::string& name, const Op& op, bool is_masked) {
   const ir::TileAccess access(op);
   const int number = op.attributes.layout;
@@ -72,15 +90,7 @@ void Printer::read_into(const std::string& name, const Op& op, bool is_masked) {
       out_.line("if (c % {0} != 0) {{ {1}[{2}] = {1}[{2} - 1]; continue; }}", repeats, name,
                 slot(shape, element));
     }
-    // No index wraps in a whole tile or a box, so its columns lie at constant distances from the
-    // first.
-    const bool steps = (!is_masked || op.pattern.row_axis >= 0) &&
-                       op.pattern.has_adjacent_columns && !layout.is_transposed &&
-                       is_inline(access.offset());
-    Element first = element_at(number, shape, "0");
-    const std::string offset =
-        steps ? fmt::format("{} + layout{}.past_first(c)", at(access.offset(), first), number)
-              : at(access.offset(), element);
+    const std::string offset = offset_to_read(op, is_masked, element);
     const std::string mask =
         both(is_inside(shape, element, false), is_masked ? at(access.mask(), element) : "true");
     out_.line("read_{}<{}>(&{}[({}){}], {}, {}, {});", reads_pairs(op) ? "pairs" : "vector",
