@@ -309,6 +309,19 @@ TEST_CASE("the widest sums are added atomically") {
   CHECK(failures_of({{"two sums", body, 128, 256}, {"two sums", body, 192, 208}}) == 0);
 }
 
+TEST_CASE("a load is not fetched ahead of a slice or a dot of scalars that it depends on") {
+  const auto loop = [](const std::string& steering) {
+    return fmt::format(R"(var acc = f32(0)
+      for k in 0..4 {{
+        let x, depth = f32(k + 1 + zero), k * 16 + row_index(16)
+        acc += dot(a[r, k * 16 + column_index(16)], b[depth, c where {} > 2])
+      }}
+      y[r, c] = acc)",
+                       steering);
+  };
+  CHECK(failures_of({{"a slice", loop("x[zero, 0]")}, {"a dot", loop("dot(x, x)")}}) == 0);
+}
+
 TEST_CASE("dot takes any sizes") {
   std::vector<Snippet> snippets;
   for (const auto& [rows, depth, columns] : {std::array{1, 1, 1},

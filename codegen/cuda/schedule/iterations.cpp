@@ -9,6 +9,8 @@ std::unordered_set<Value> bound_to_iteration(const Grid& grid, const Addressing&
   const auto needs_its_turn = [&](const Op& op) {
     if (op.code == Opcode::read && op.parameter >= 0 && addressing.is_written(op.parameter))
       return true;
+    // Even on one element, these go through shared memory.
+    if (op.code == Opcode::gather || op.code == Opcode::dot) return true;
     const bool works_on_tiles = grid.kernel.shape_of_all(op.operands).is_tile() ||
                                 grid.kernel.shape_of_all(op.results).is_tile();
     return works_on_tiles && (op.results.empty() || !grid.kernel.shape(op.result()).is_tile() ||
