@@ -322,6 +322,19 @@ TEST_CASE("a load is not fetched ahead of a slice or a dot of scalars that it de
   CHECK(failures_of({{"a slice", loop("x[zero, 0]")}, {"a dot", loop("dot(x, x)")}}) == 0);
 }
 
+TEST_CASE("the last dot of a loop may take a tile whose place the same iteration works out") {
+  const std::string body = R"(var acc, top = f32(0), f32(0)
+    for k in 0..3 + zero {
+      let s = dot(a[r, c], b[k * 16 + d, c])
+      top = max(top, row_max(s))
+      let weights = T(i32(s - top) % 5)
+      let place = abs(i32(row_sum(column_sum(f32(b[k + d, c]))))) % 2
+      acc = dot(weights, b[place * 32 + d, c], acc)
+    }
+    y[r, c] = acc)";
+  CHECK(failures_of({{"a reduced index", body}}) == 0);
+}
+
 TEST_CASE("dot takes any sizes") {
   std::vector<Snippet> snippets;
   for (const auto& [rows, depth, columns] : {std::array{1, 1, 1},

@@ -187,6 +187,11 @@ class LoopRotation {
     std::set<std::size_t> early;
     for (std::size_t i = wait_at; i < last_; ++i) {
       const Op& op = ops_[i];
+      // The loader may not get to a tile until a scalar has passed between it and these warps.
+      const auto passes_scalar = [](const Op& inner) {
+        return inner.code == Opcode::send || inner.code == Opcode::receive;
+      };
+      if (contains(op, passes_scalar)) break;
       const Value slot = op.code == Opcode::next_stage ? op.result()
                          : op.code == Opcode::wait     ? op.operands[0]
                                                        : no_value;
