@@ -28,6 +28,18 @@ class Builder {
     return op;
   }
 
+  /// For an operation whose shape is not that of its operands.
+  Value tile(Opcode code, Type type, std::vector<Value> operands, Shape shape) {
+    const Value result = add(code, type, std::move(operands)).result();
+    kernel_.values[result].shape = shape;
+    return result;
+  }
+
+  Value broadcast(Value value, Shape to) {
+    return tile(Opcode::broadcast, kernel_.type(value),
+                {value, integer(to.rows), integer(to.columns)}, to);
+  }
+
   Value constant(Scalar literal) {
     Op& op = add(Opcode::constant, literal.dtype);
     op.literal = literal;

@@ -64,23 +64,16 @@ class AtomicCombiner {
       const Value nothing = builder.constant(identity_of(how, kernel_.dtype(value)));
       value = builder.apply(Opcode::select, {op.operands[indices_of(op).size()], value, nothing});
     }
-    const auto add = [&](Opcode code, std::vector<Value> operands, Shape shape) {
-      value = builder.add(code, kernel_.type(value), std::move(operands)).result();
-      kernel_.values[value].shape = shape;
-    };
     const Shape whole = kernel_.shape_of_all(op.operands);
-    if (how == Opcode::add && kernel_.shape(value) != whole) {
-      add(Opcode::broadcast, {value, builder.integer(whole.rows), builder.integer(whole.columns)},
-          whole);
-    }
-    const auto among = [&](const std::array<Opcode, 3>& codes) {
-      return *std::ranges::find(codes, how, combiner_of);
+    if (how == Opcode::add && kernel_.shape(value) != whole)
+      value = builder.broadcast(value, whole);
+    const auto reduce = [&](const std::array<Opcode, 3>& codes, Shape to) {
+      value = builder.tile(*std::ranges::find(codes, how, combiner_of), kernel_.type(value),
+                           {value}, to);
     };
     const auto [rows, columns] = kernel_.shape(value);
-    if (columns > 1)
-      add(among({Opcode::row_sum, Opcode::row_min, Opcode::row_max}), {value}, {rows, 1});
-    if (rows > 1)
-      add(among({Opcode::column_sum, Opcode::column_min, Opcode::column_max}), {value}, {});
+    if (columns > 1) reduce({Opcode::row_sum, Opcode::row_min, Opcode::row_max}, {rows, 1});
+    if (rows > 1) reduce({Opcode::column_sum, Opcode::column_min, Opcode::column_max}, {});
     return value;
   }
 

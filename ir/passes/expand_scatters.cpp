@@ -27,7 +27,7 @@ class ScatterExpansion {
   void run(Builder& b) {
     const Value row = op_.operands[1];
     const Value column = op_.operands[2];
-    Value sums = repeated(op_.operands[0], kernel_.shape_of_all(op_.operands), b);
+    Value sums = b.broadcast(op_.operands[0], kernel_.shape_of_all(op_.operands));
     if (kernel_.shape(row).columns == 1) {
       sums = along(vertical, along(horizontal, sums, column, b), row, b);
     } else if (kernel_.shape(column).rows == 1) {
@@ -39,26 +39,15 @@ class ScatterExpansion {
   }
 
  private:
-  Value add(Opcode code, Type type, std::vector<Value> operands, Shape shape, Builder& b) {
-    const Value result = b.add(code, type, std::move(operands)).result();
-    kernel_.values[result].shape = shape;
-    return result;
-  }
-
-  Value repeated(Value value, Shape shape, Builder& b) {
-    return add(Opcode::broadcast, kernel_.type(value),
-               {value, b.integer(shape.rows), b.integer(shape.columns)}, shape, b);
-  }
-
   Value positions(const TileAxis& axis, Shape of, Builder& b) {
     Shape shape;
     shape.*axis.size = of.*axis.size;
-    return add(axis.index, DType::i32, {b.integer(of.*axis.size)}, shape, b);
+    return b.tile(axis.index, DType::i32, {b.integer(of.*axis.size)}, shape);
   }
 
   Value gather(Value tile, Value row, Value column, Builder& b) {
-    return add(Opcode::gather, kernel_.type(tile), {tile, row, column},
-               kernel_.shape(row) | kernel_.shape(column), b);
+    return b.tile(Opcode::gather, kernel_.type(tile), {tile, row, column},
+                  kernel_.shape(row) | kernel_.shape(column));
   }
 
   /// Leaves the other axis as it is.
@@ -90,7 +79,7 @@ class ScatterExpansion {
     body.arguments.push_back(kernel_.new_value_like(added));
     body.yields = {inside.apply(Opcode::add, {body.arguments[1], added})};
     loop.operands = {b.integer(0, DType::i32), b.integer(count, DType::i32),
-                     repeated(zero(b), kernel_.shape(added), b)};
+                     b.broadcast(zero(b), kernel_.shape(added))};
     loop.results = {kernel_.new_value_like(added)};
     return (b.add(Opcode::loop) = std::move(loop)).result();
   }
@@ -99,7 +88,7 @@ class ScatterExpansion {
     Shape shape = kernel_.shape(values);
     const int count = std::exchange(shape.*axis.size, 1);
     if (kernel_.shape(index).*axis.size == 1)
-      return only(is_named(axis, index, b), add(axis.sum, kernel_.type(values), {values}, shape, b),
+      return only(is_named(axis, index, b), b.tile(axis.sum, kernel_.type(values), {values}, shape),
                   b);
     const AxisFacts facts = analysis_[index].*axis.facts;
     if (facts.length == 0 && facts.step != 0 && size_of(kernel_.dtype(index)) >= 4)
@@ -136,7 +125,7 @@ class ScatterExpansion {
     const auto term = [&](Value k, Builder& inside) {
       const Value columns = inside.integer(shape.columns, DType::i32);
       const auto element = [&](Value tile) {
-        return gather(repeated(tile, shape, inside), inside.apply(Opcode::divide, {k, columns}),
+        return gather(inside.broadcast(tile, shape), inside.apply(Opcode::divide, {k, columns}),
                       inside.apply(Opcode::remainder, {k, columns}), inside);
       };
       const Value is_target = inside.apply(

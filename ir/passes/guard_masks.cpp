@@ -94,10 +94,9 @@ class MaskGuard {
     const bool increases = step > 0;
     const Value start = analysis_.part_of(in[increases ? 0 : 1], {.column = 0}, builder);
     const Value limit = analysis_.part_of(in[increases ? 1 : 0], {.column = 0}, builder);
-    Op& below = builder.add(Opcode::columns_below, DType::boolean, {start, limit});
-    below.attributes.flag = (made.code == Opcode::less_equal) == increases;
-    const Value result = below.result();
-    kernel_.values[result].shape = kernel_.shape(mask);
+    const Value result =
+        builder.tile(Opcode::columns_below, DType::boolean, {start, limit}, kernel_.shape(mask));
+    builder.last().attributes.flag = (made.code == Opcode::less_equal) == increases;
     return increases ? result : builder.apply(Opcode::logical_not, {result});
   }
 

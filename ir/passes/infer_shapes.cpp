@@ -206,10 +206,7 @@ class ShapeInference {
   }
 
   void widen(Value& value, Shape to, Builder& builder) {
-    if (shape(value) == to) return;
-    const std::vector<Value> operands{value, builder.integer(to.rows), builder.integer(to.columns)};
-    value = builder.add(Opcode::broadcast, kernel_.type(value), operands).result();
-    kernel_.values[value].shape = to;
+    if (shape(value) != to) value = builder.broadcast(value, to);
   }
 
   void widen_passed_values(Op& op, Builder& before) {

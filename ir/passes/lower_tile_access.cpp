@@ -55,11 +55,10 @@ class TileLowering {
     access.pattern = pattern;
     if (!is_narrower) return;
     const Value narrow = kernel_.new_value(kernel_.type(op_.result()));
-    const auto [rows, columns] = kernel_.shape(op_.result());
     kernel_.values[narrow].shape = read;
     access.results = {narrow};
-    b_.add(Opcode::broadcast, {narrow, b_.integer(rows), b_.integer(columns)}).results =
-        op_.results;
+    b_.broadcast(narrow, kernel_.shape(op_.result()));
+    b_.rename_last(op_.result());
   }
 
  private:
