@@ -132,6 +132,25 @@ def test_a_fault_in_the_last_group_changes_nothing(optimizer_type, device):
 
 
 @both
+@pytest.mark.parametrize("faulty", [0, 1])
+def test_a_faulty_tensor_in_any_group_changes_nothing(optimizer_type, faulty, device):
+    parameters = weights(device)
+    optimizer = train(optimizer_type([{"params": [p]} for p in parameters]), [0])
+    before, versions = contents(optimizer), [p._version for p in parameters]
+    state = optimizer.state[parameters[faulty]]
+    moment = state["exp_avg"]
+    for wrong, problem in ((moment._neg_view(), "is a lazily negated"), (moment[1:], "must have")):
+        state["exp_avg"] = wrong
+        with refused(f"argument 'm[0]' {problem}"):
+            optimizer.step()
+    state["exp_avg"] = moment
+    assert_same(contents(optimizer), before)
+    assert [p._version for p in parameters] == versions
+    optimizer.step()
+    assert [p._version for p in parameters] == [version + 1 for version in versions]
+
+
+@both
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -3,9 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <memory>
+#include <new>
 
 #include "src/python/extension/dlpack.hpp"
+#include "src/python/extension/gil.hpp"
 #include "src/python/extension/owners.hpp"
 #include "src/python/extension/refusal.hpp"
 #include "src/python/extension/workspace.hpp"
@@ -149,13 +150,13 @@ Value Call::read_list(const ir::Parameter& parameter, nb::handle list) {
   const std::span values(std::pmr::polymorphic_allocator<Value>(&arena_).allocate(items.size()),
                          items.size());
   for (std::size_t member = 0; member < values.size(); ++member) {
-    std::construct_at(&values[member], read(parameter, items[member], member));
+    new (&values[member]) Value(read(parameter, items[member], member));
   }
   return std::span<const Value>(values);
 }
 
 Value Call::read(const ir::Parameter& parameter, nb::handle object,
-                 std::optional<std::size_t> member) {
+                 const std::optional<std::size_t>& member) {
   std::string problem;
   try {
     return read_item(parameter, object);

@@ -11,11 +11,11 @@
 #include <vector>
 
 #include "src/python/extension/framework.hpp"
-#include "src/python/extension/gil.hpp"
 #include "src/runtime/loaded_kernel.hpp"
 
 namespace kiln::python {
 
+/// It must lie within an InsideKiln.
 class Call {
  public:
   /// `positional` is a tuple that outlives the call. `named` is a dict, or null.
@@ -40,7 +40,7 @@ class Call {
   void add(std::string_view name, const ir::Parameter* parameter, nanobind::handle object);
   Value read_list(const ir::Parameter& parameter, nanobind::handle list);
   Value read(const ir::Parameter& parameter, nanobind::handle object,
-             std::optional<std::size_t> member);
+             const std::optional<std::size_t>& member);
   Value read_item(const ir::Parameter& parameter, nanobind::handle object);
   Value read_integer(nanobind::handle object);
   Value read_tensor(const ir::Parameter& parameter, nanobind::handle object,
@@ -51,7 +51,6 @@ class Call {
   Participant& participant(const Framework& framework);
   void join_stream(Participant& owner, Device device);
 
-  InsideKiln inside_;
   runtime::LoadedKernel& kernel_;
   // Enough for a call without lists to stay off the heap.
   std::array<std::byte, 8192> buffer_;

@@ -9,12 +9,14 @@
 #include <cstdio>
 #include <cstring>
 #include <exception>
+#include <list>
 #include <new>
 #include <optional>
 
 #include "kiln/kiln.hpp"
 #include "src/kernels/library.hpp"
 #include "src/python/extension/call.hpp"
+#include "src/python/extension/gil.hpp"
 #include "src/python/extension/parameters.hpp"
 #include "src/python/extension/rules.hpp"
 #include "src/python/extension/sparse.hpp"
@@ -131,12 +133,26 @@ PyObject* call_kernel(PyObject* self, PyObject* positional, PyObject* named) {
     return nullptr;
   }
   try {
+    const InsideKiln inside;
     Call(*nb::inst_ptr<Kernel>(self), positional, named).run();
   } catch (const std::exception&) {
     raise_in_python(std::current_exception());
     return nullptr;
   }
   Py_RETURN_NONE;
+}
+
+/// Makes a call with each dict of arguments, or none if one is refused. Each is read only once.
+void call_each(const Kernel& kernel, const nb::args& dicts) {
+  const InsideKiln inside;
+  const nb::tuple positional;
+  std::list<Call> calls;
+  for (const nb::handle named : dicts) {
+    Call& call = calls.emplace_back(kernel, positional, nb::cast<nb::dict>(named));
+    // The first call checks itself before it writes.
+    if (calls.size() > 1) call.prepare();
+  }
+  for (Call& call : calls) call.run();
 }
 
 nb::dict stats() {
@@ -163,6 +179,7 @@ void warn_of_unraised_failure() {
 }
 
 nb::dict tune(const Kernel& kernel, const nb::args& positional, const nb::kwargs& named) {
+  const InsideKiln inside;
   const Tuning tuning = Call(kernel, positional, named).tune();
   nb::dict result;
   result["settings"] = tuning.settings.c_str();
@@ -186,8 +203,7 @@ void define(nb::module_& core) {
       {{Py_tp_call, reinterpret_cast<void*>(call_kernel)}, {0, nullptr}}};
   nb::class_<Kernel>(core, "Kernel", nb::type_slots(slots.data()))
       .def("__repr__", [](const Kernel& kernel) { return "<kernel " + kernel.signature() + ">"; })
-      .def("_prepare", [](const Kernel& kernel, const nb::args& positional,
-                          const nb::kwargs& named) { Call(kernel, positional, named).prepare(); })
+      .def("_call_each", call_each)
       .def("tune", tune)
       // A kernel never changes.
       .def("__copy__", [](nb::object self) { return self; })

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+from types import NoneType
 from typing import Any, ClassVar
 
 import torch
@@ -17,13 +18,15 @@ from kiln.torch._scalars import scalar_on
 def _by_device(parameters: list[torch.Tensor]) -> dict[torch.device, Arguments]:
     """The parameters that have a gradient, with it and with their places in the list."""
     gradients = [parameter.grad for parameter in parameters]
-    devices = [parameter.device for parameter in parameters]
-    places = [place for place, gradient in enumerate(gradients) if gradient is not None]
-    if places and len(places) == len(parameters) == devices.count(devices[0]):
-        return {devices[0]: {"p": parameters, "g": gradients, "places": places}}
+    # A device's index is quicker to read than the device, and tells apart all that Kiln runs on.
+    indices = set(map(torch.Tensor.get_device, parameters))
+    if len(indices) == 1 and NoneType not in map(type, gradients):
+        places = range(len(parameters))
+        return {parameters[0].device: {"p": parameters, "g": gradients, "places": places}}
     members: dict[torch.device, list[int]] = {}
-    for place in places:
-        members.setdefault(devices[place], []).append(place)
+    for place, gradient in enumerate(gradients):
+        if gradient is not None:
+            members.setdefault(parameters[place].device, []).append(place)
     return {
         device: {"p": [parameters[i] for i in own], "g": [gradients[i] for i in own], "places": own}
         for device, own in members.items()
@@ -87,11 +90,7 @@ class FusedOptimizer(BaseOptimizer):
         for group in self.param_groups:
             calls += self._calls(group, first_id)
             first_id += len(group["params"])
-        # The first call checks itself before it writes.
-        for arguments in calls[1:]:
-            kernel._prepare(**arguments)
-        for arguments in calls:
-            kernel(**arguments)
+        kernel._call_each(*calls)
 
     def _calls(self, group: Group, first_id: int) -> list[Arguments]:
         beta1, beta2 = group["betas"]

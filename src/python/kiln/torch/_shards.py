@@ -20,7 +20,8 @@ def is_sharded(tensor: object) -> bool:
 
 
 def any_sharded(tensors: list[torch.Tensor]) -> bool:
-    return _dtensor() in set(map(type, tensors))
+    dtensor = _dtensor()
+    return dtensor is not None and dtensor in set(map(type, tensors))
 
 
 def localized(arguments: dict[str, Any]) -> dict[str, Any]:
