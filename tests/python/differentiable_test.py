@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import refused
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import kiln
@@ -118,3 +119,37 @@ def test_forward_mode_and_second_derivatives_are_refused(gate):
         torch.func.grad(lambda y: first(y).sum())(x)
     assert torch.func.jvp(lambda y: y * gate(x, x), (x,), (x,))[1].equal(x)
     assert torch.func.grad(lambda y: y @ gate(x, x))(x).equal(gate(x, x))
+
+
+def test_they_are_refused_outside_torch_func_too(gate):
+    x = torch.ones(3, requires_grad=True)
+    with forward_ad.dual_level(), pytest.raises(kiln.Error, match="no forward-mode derivative"):
+        gate(forward_ad.make_dual(torch.ones(3), torch.ones(3)), torch.ones(3))
+    (first,) = torch.autograd.grad(gate(x, torch.ones(3)).sum(), x, create_graph=True)
+    with pytest.raises(kiln.Error, match="gate: its gradients have no gradient of their own"):
+        first.sum().backward()
+
+
+def test_lazy_signs_and_zeros_are_seen_in_either_pass(gate, device):
+    x, w, d_y = torch.randn(3, 5, device=device)
+    x.requires_grad_()
+    torch.testing.assert_close(gate(x, w._neg_view()), -x * x * w)
+    zeros = torch._efficientzerotensor(5, device=device)
+    for given, value in ((d_y._neg_view(), -d_y), (zeros, 0)):
+        (d_x,) = torch.autograd.grad(gate(x, w), x, given)
+        torch.testing.assert_close(d_x, 2 * x * w * value)
+
+
+def test_backward_refuses_an_input_that_has_changed_since_forward(gate):
+    w = torch.ones(2)
+    y = gate(torch.ones(2, requires_grad=True), w)
+    w += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_a_mode_that_begins_after_forward_sees_the_backward_operator(gate):
+    x = torch.ones(2, requires_grad=True)
+    y = gate(x, torch.ones(2))
+    graph = make_fx(lambda d_y: torch.autograd.grad(y, x, d_y)[0])(torch.ones(2))
+    assert graph(torch.tensor([3.0, 5.0])).tolist() == [6, 10]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -54,41 +55,50 @@ def differentiable(forward: Kernel, backward: Kernel | None = None) -> Callable[
 def _register(name: str, ahead: Functional, back: Backward) -> Callable[..., Any]:
     back_operator = back.register(ahead.name, f"{name}_backward")
 
+    names = ahead.inputs + ahead.outputs
+    kept = {name: i for i, name in enumerate(names) if name in back.inputs}
+    kept_tensors = {name: i for name, i in kept.items() if name in ahead.tensors}
+    kept_scalars = {name: i for name, i in kept.items() if name not in ahead.tensors}
+    input_gradients = [f"grad_{name}" for name in ahead.inputs]
+    output_gradients = [f"grad_{name}" for name in ahead.outputs]
+
     def save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
-        values = dict(zip(ahead.inputs + ahead.outputs, [*inputs, *output], strict=True))
-        kept = {name: values[name] for name in back.inputs if name in values}
-        ctx.names = [name for name, value in kept.items() if isinstance(value, torch.Tensor)]
-        ctx.save_for_backward(*(kept.pop(name) for name in ctx.names))
-        ctx.scalars = kept
+        values = *inputs, *output
+        ctx.save_for_backward(*[values[i] for i in kept_tensors.values()])
+        ctx.scalars = {name: values[i] for name, i in kept_scalars.items()}
         # An output that the loss does not use then has None, and `backward` need not read it.
         ctx.set_materialize_grads(False)
-        ctx.outputs = [{"size": y.shape, "dtype": y.dtype, "device": y.device} for y in output]
+        ctx.outputs = [(y.shape, y.dtype, y.device) for y in output]
 
     def gradients(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        needs = dict(zip(ahead.inputs, ctx.needs_input_grad, strict=False))
-        for name, is_needed in needs.items():
-            if is_needed and f"grad_{name}" not in back.outputs:
+        needed = list(itertools.compress(input_gradients, ctx.needs_input_grad))
+        for name in needed:
+            if name not in back.outputs:
                 raise ArgumentError(
-                    f"{ahead.name}: argument '{name}' requires a gradient, but {back.name} "
-                    f"writes no 'grad_{name}'"
+                    f"{ahead.name}: argument '{name.removeprefix('grad_')}' requires a gradient, "
+                    f"but {back.name} writes no '{name}'"
                 )
-        values = ctx.scalars | dict(zip(ctx.names, ctx.saved_tensors, strict=True))
-        for name, grad, like in zip(ahead.outputs, grads, ctx.outputs, strict=True):
-            if f"grad_{name}" in back.inputs:
-                values[f"grad_{name}"] = torch.zeros(**like) if grad is None else grad
+        values = dict(zip(kept_tensors, ctx.saved_tensors, strict=True), **ctx.scalars)
+        for i, name in enumerate(output_gradients):
+            grad = grads[i]
+            if name in back.inputs:
+                if grad is None:
+                    size, dtype, device = ctx.outputs[i]
+                    # torch parses a size more quickly as a keyword.
+                    grad = torch.zeros(size=size, dtype=dtype, device=device)
+                values[name] = grad
             elif grad is not None:
                 raise ArgumentError(
-                    f"{ahead.name}: output '{name}' has a gradient, but {back.name} reads no "
-                    f"'grad_{name}'; detach that output"
+                    f"{ahead.name}: output '{ahead.outputs[i]}' has a gradient, but {back.name} "
+                    f"reads no '{name}'; detach that output"
                 )
-        needed = [f"grad_{name}" for name in needs if needs[name]]
         results = back.gradients(back_operator, values, needed)
-        return tuple(results[f"grad_{name}"] if needs[name] else None for name in needs)
+        return tuple([results[name] if name in needed else None for name in input_gradients])
 
     operator = ahead.register(ahead.name, name, save=save, gradients=gradients)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        results = operator(*ahead.ordered(args, kwargs))
+        results = ahead.call(operator, ahead.ordered(args, kwargs))
         return results[0] if len(results) == 1 else tuple(results)
 
     call.__name__ = ahead.name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -29,6 +30,10 @@ _DTYPES = {
     "f32": torch.float32,
     "f64": torch.float64,
 }
+_PYTHON_TYPES = {"Tensor": torch.Tensor, "bool": bool, "float": float, "SymInt": int}
+
+# Sizes of an output: a constant, or an input's position and a slice of that input's shape.
+_Sizes = int | tuple[int, slice]
 
 
 def _schema_type(parameter: Parameter) -> str:
@@ -48,12 +53,19 @@ class Functional:
         self.inputs = [name for name, p in self._parameters.items() if not p["is_written"]]
         self.outputs = [name for name, p in self._parameters.items() if p["is_written"]]
         self._types = {name: _schema_type(self._parameters[name]) for name in self.inputs}
-        self._check_outputs()
+        self._python_types = [(name, _PYTHON_TYPES[kind]) for name, kind in self._types.items()]
+        self._tensor_positions = [i for i, name in enumerate(self.inputs) if name in self.tensors]
+        self._plan_outputs()
 
     def register(self, caller: str, name: str, **rules: Any) -> Operator:
         """An operator that takes what `ordered` gives, and returns a list of the outputs."""
         schema = f"({', '.join(self._schema())}) -> Tensor[]"
         return Operator(caller, name, schema, self._run, Rules(empty=self._allocate, **rules))
+
+    def call(self, operator: Operator, values: Sequence[Any]) -> list[torch.Tensor]:
+        """`operator` is from `register`, and `values` from `ordered`."""
+        tensors = [values[i] for i in self._tensor_positions if values[i] is not None]
+        return operator.call_eagerly(values, tensors)  # type: ignore[no-any-return]
 
     def ordered(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """A call's arguments, one for each input and of the operator's types."""
@@ -65,8 +77,13 @@ class Functional:
                 raise self._refusal(
                     f"argument '{name}' {problem}; the inputs are {', '.join(self.inputs)}"
                 )
-        values = [*args, *(kwargs.get(name) for name in self.inputs[len(args) :])]
-        return [self._converted(name, values[i]) for i, name in enumerate(self.inputs)]
+        return self._typed([*args, *[kwargs.get(name) for name in self.inputs[len(args) :]]])
+
+    def _typed(self, values: list[Any]) -> list[Any]:
+        for i, (name, python_type) in enumerate(self._python_types):
+            if type(values[i]) is not python_type:
+                values[i] = self._converted(name, values[i])
+        return values
 
     def _schema(self) -> list[str]:
         return [f"{self._types[name]}? a{i}" for i, name in enumerate(self.inputs)]
@@ -96,48 +113,57 @@ class Functional:
             return bool(value)
         return (real if kind == "float" else integer)(self.name, name, value)
 
-    def _check_outputs(self) -> None:
-        required = [self._parameters[name] for name in self.inputs if name in self.tensors]
-        required = [parameter for parameter in required if not parameter["is_optional"]]
+    def _plan_outputs(self) -> None:
+        """Finds the inputs that give each output its dtype and its sizes."""
+        tensors = {i: self._parameters[self.inputs[i]] for i in self._tensor_positions}
+        required = [i for i, parameter in tensors.items() if not parameter["is_optional"]]
         if not required or not self.outputs:
             raise self._refusal(
                 "an operator needs an `out` tensor, and a tensor that every call gives"
             )
-        known = {*_DTYPES, *(key for p in required for key in (p["type"], *p["axes"]) if key)}
+        dtypes: dict[str, torch.dtype | int] = dict(_DTYPES)
+        sizes: dict[object, _Sizes] = {}
+        for i in required:
+            dtypes.setdefault(tensors[i]["type"], i)
+            for axis, key in enumerate(tensors[i]["axes"]):
+                if isinstance(key, str):
+                    part = slice(None) if tensors[i]["is_erased"] else slice(axis, axis + 1)
+                    sizes.setdefault(key, (i, part))
+        self._first_tensor = required[0]
+        self._ranks = [(i, len(p["axes"])) for i, p in tensors.items() if not p["is_erased"]]
+        self._layouts: list[tuple[torch.dtype | int, list[_Sizes]]] = []
         for name in self.outputs:
             output = self._parameters[name]
             if output["is_read"]:
                 raise self._refusal(
                     f"'{name}' is `inout`, but an operator changes no input; make it `out`"
                 )
-            for key in (output["type"], *output["axes"]):
-                if not isinstance(key, int) and key not in known:
-                    raise self._refusal(f"the inputs do not decide the dtype and shape of '{name}'")
+            axes = output["axes"]
+            if output["type"] not in dtypes or any(
+                not isinstance(key, int) and key not in sizes for key in axes
+            ):
+                raise self._refusal(f"the inputs do not decide the dtype and shape of '{name}'")
+            parts = [key if isinstance(key, int) else sizes[key] for key in axes]
+            self._layouts.append((dtypes[output["type"]], parts))
 
     # In Python, because under torch.compile the sizes are symbols.
     def _allocate(self, *values: Any) -> list[torch.Tensor]:
-        dtypes = dict(_DTYPES)
-        sizes: dict[object, list[int]] = {}
-        tensors = [
-            pair
-            for pair in zip(self.inputs, values, strict=True)
-            if isinstance(pair[1], torch.Tensor)
-        ]
-        for name, tensor in tensors:
-            parameter = self._parameters[name]
-            dtypes.setdefault(parameter["type"], tensor.dtype)
-            parts = [list(tensor.shape)] if parameter["is_erased"] else [[n] for n in tensor.shape]
-            if len(parts) != len(parameter["axes"]):
+        shapes = {
+            i: tuple(values[i].shape) for i in self._tensor_positions if values[i] is not None
+        }
+        for i, rank in self._ranks:
+            if i in shapes and len(shapes[i]) != rank:
                 raise self._refusal(
-                    f"argument '{name}' must have rank {len(parameter['axes'])}, "
-                    f"but has shape {list(tensor.shape)}"
+                    f"argument '{self.inputs[i]}' must have rank {rank}, "
+                    f"but has shape {list(shapes[i])}"
                 )
-            sizes = dict(zip(parameter["axes"], parts, strict=True)) | sizes
         results = []
-        for output in (self._parameters[name] for name in self.outputs):
-            parts = [[axis] if isinstance(axis, int) else sizes[axis] for axis in output["axes"]]
-            shape = [size for part in parts for size in part]
-            results.append(tensors[0][1].new_empty(shape, dtype=dtypes[output["type"]]))
+        for dtype, parts in self._layouts:
+            shape: tuple[int, ...] = ()
+            for part in parts:
+                shape += (part,) if isinstance(part, int) else shapes[part[0]][part[1]]
+            dtype = values[dtype].dtype if isinstance(dtype, int) else dtype
+            results.append(values[self._first_tensor].new_empty(size=shape, dtype=dtype))
         return results
 
     def _run(self, *values: Any) -> list[torch.Tensor]:
@@ -156,7 +182,8 @@ class Backward(Functional):
         self, operator: Operator, values: dict[str, Any], needed: list[str]
     ) -> dict[str, torch.Tensor]:
         """Those outputs, at least, that `needed` names."""
-        return dict(zip(self.outputs, operator(*self.ordered((), values)), strict=True))
+        results = self.call(operator, self._typed(list(map(values.get, self.inputs))))
+        return dict(zip(self.outputs, results, strict=True))
 
 
 class DerivedBackward(Backward):
@@ -174,31 +201,35 @@ class DerivedBackward(Backward):
     ) -> dict[str, torch.Tensor]:
         if torch.are_deterministic_algorithms_enabled():
             values = values | {"deterministic": True}
-        wanted = sum(
-            1 << i
-            for i, name in enumerate(self.outputs)
-            if name in needed or not self._parameters[name]["is_optional"]
-        )
-        results = operator(*self.ordered((), values), wanted)
+        wanted = self._always_wanted
+        for name in needed:
+            wanted |= self._bits[name]
+        results = self.call(operator, [*self._typed(list(map(values.get, self.inputs))), wanted])
         return dict(zip(self._written(wanted), results, strict=True))
 
     def _schema(self) -> list[str]:
         return [*super()._schema(), "int wanted"]
 
-    def _check_outputs(self) -> None:
+    def _plan_outputs(self) -> None:
         if not self.outputs:
             raise ArgumentError(f"{self.name}: no input is a tensor of floats")
+        self._bits = {name: 1 << i for i, name in enumerate(self.outputs)}
+        self._always_wanted = sum(
+            bit for name, bit in self._bits.items() if not self._parameters[name]["is_optional"]
+        )
+        self._models = {x: self.inputs.index(x.removeprefix("grad_")) for x in self.outputs}
 
     def _written(self, wanted: int) -> list[str]:
-        return [name for i, name in enumerate(self.outputs) if wanted >> i & 1]
+        return [name for name, bit in self._bits.items() if wanted & bit]
 
     def _allocate(self, *values: Any) -> list[torch.Tensor]:
-        inputs = dict(zip(self.inputs, values, strict=False))
-        models = (inputs[name.removeprefix("grad_")] for name in self._written(values[-1]))
-        return [x.new_empty(x.shape) for x in models]
+        return list(self._empty_gradients(values).values())
+
+    def _empty_gradients(self, values: Sequence[Any]) -> dict[str, torch.Tensor]:
+        models = {name: values[self._models[name]] for name in self._written(values[-1])}
+        return {name: x.new_empty(size=x.shape) for name, x in models.items()}
 
     def _run(self, *values: Any) -> list[torch.Tensor]:
-        results = self._allocate(*values)
-        names = self.inputs + self._written(values[-1])
-        self._kernel(**dict(zip(names, [*values[:-1], *results], strict=True)))
-        return results
+        results = self._empty_gradients(values)
+        self._kernel(**dict(zip(self.inputs, values, strict=False), **results))
+        return list(results.values())

@@ -1,7 +1,7 @@
 """A kernel call as a torch operator, with the registrations that torch's own operators have."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import ModuleType
@@ -96,7 +96,7 @@ class Operator:
     def __init__(
         self, caller: str, name: str, schema: str, run: Callable[..., Any], rules: Rules
     ) -> None:
-        self._caller, self._rules = caller, rules
+        self._caller, self._run, self._rules = caller, run, rules
         self._returns_list = schema.endswith("[]")
         tags = [torch.Tag.pt2_compliant_tag]
         # torch 2.5 lacks this tag.
@@ -105,7 +105,8 @@ class Operator:
         _library.define(name + schema, tags=tags)
         packet = getattr(torch.ops.kiln, name)
         self._overload = packet.default
-        self._function = self._autograd_function(name)
+        self._apply = self._autograd_function(name, self._dispatched_forward)
+        self._apply_directly = self._autograd_function(name, self._direct_forward)
 
         kernels: dict[str, Callable[..., Any]] = {
             "CompositeExplicitAutograd": torch.no_grad()(run),
@@ -142,6 +143,20 @@ class Operator:
                 )
         return self._overload(*inputs)
 
+    def call_eagerly(self, inputs: Sequence[Any], tensors: Sequence[Tensor]) -> Any:
+        """A call that skips the dispatcher where it can.
+
+        `inputs` have the schema's types, autocast acts on none, and `tensors` are those among them.
+        """
+        if needs_operator(*tensors) or forward_ad._current_level >= 0:
+            return self(*inputs)
+        if torch.is_grad_enabled():
+            for x in tensors:
+                if x.requires_grad:
+                    outputs = self._apply_directly(*inputs)
+                    return list(outputs) if self._returns_list else outputs
+        return self._run(*inputs)
+
     def _splits(self, inputs: tuple[Any, ...]) -> dict[int, Split]:
         return {} if self._rules.splits is None else self._rules.splits(*inputs)
 
@@ -173,25 +188,31 @@ class Operator:
         if not is_needed and forward_ad._current_level < 0:
             return self._below_autograd(keys, inputs)
         with enable_single_level_autograd_function():
-            apply = super(torch.autograd.Function, self._function).apply  # type: ignore[misc]
-            outputs = apply(*inputs, (keys, records))
+            outputs = self._apply(*inputs, (keys, records))
         return list(outputs) if self._returns_list else outputs
 
-    def _autograd_function(self, name: str) -> Any:
-        rules = self._rules
+    def _dispatched_forward(self, ctx: Any, *inputs: Any) -> Any:
+        inputs, (keys, records) = inputs[:-1], inputs[-1]
+        # A Function turns both modes off, but the levels further out must still record.
+        is_nested = torch._C._are_functorch_transforms_active()
+        tangents: AbstractContextManager[None] = (
+            forward_ad._set_fwd_grad_enabled(True) if is_nested else nullcontext()
+        )
+        with torch.set_grad_enabled(is_nested and records), tangents:
+            outputs = self._below_autograd(keys, inputs)
+        return self._saved(ctx, inputs, outputs)
 
-        def forward(ctx: Any, *inputs: Any) -> Any:
-            inputs, (keys, records) = inputs[:-1], inputs[-1]
-            # A Function turns both modes off, but the levels further out must still record.
-            is_nested = torch._C._are_functorch_transforms_active()
-            tangents: AbstractContextManager[None] = (
-                forward_ad._set_fwd_grad_enabled(True) if is_nested else nullcontext()
-            )
-            with torch.set_grad_enabled(is_nested and records), tangents:
-                outputs = self._below_autograd(keys, inputs)
-            if rules.save is not None:
-                rules.save(ctx, inputs, outputs)
-            return tuple(outputs) if self._returns_list else outputs
+    def _direct_forward(self, ctx: Any, *inputs: Any) -> Any:
+        return self._saved(ctx, inputs, self._run(*inputs))
+
+    def _saved(self, ctx: Any, inputs: tuple[Any, ...], outputs: Any) -> Any:
+        if self._rules.save is not None:
+            self._rules.save(ctx, inputs, outputs)
+        return tuple(outputs) if self._returns_list else outputs
+
+    def _autograd_function(self, name: str, forward: Callable[..., Any]) -> Any:
+        """Its `apply`, without the Python layer that hands a call to torch.func."""
+        rules = self._rules
 
         def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
             if rules.gradients is None:
@@ -202,5 +223,7 @@ class Operator:
         def jvp(ctx: Any, *tangents: Any) -> None:
             raise no_forward_mode(self._caller)
 
-        methods = {f.__name__: staticmethod(f) for f in (forward, backward, jvp)}
-        return type(f"kiln_{name}", (torch.autograd.Function,), methods)
+        methods = {"forward": forward, "backward": backward, "jvp": jvp}
+        members = {key: staticmethod(method) for key, method in methods.items()}
+        function: Any = type(f"kiln_{name}", (torch.autograd.Function,), members)
+        return super(torch.autograd.Function, function).apply  # type: ignore[misc]
