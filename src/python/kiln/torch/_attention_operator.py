@@ -58,8 +58,8 @@ def _ordered(options: Options) -> list[Any]:
 def _empty_outputs(q: Tensor, v: Tensor, heads_last: bool | None) -> tuple[Tensor, Tensor]:
     batch, heads, length, _ = q.shape
     outer = (batch, length, heads) if heads_last else (batch, heads, length)
-    lse = q.new_empty((batch, heads, length), dtype=torch.float32)
-    return q.new_empty((*outer, v.shape[3])), lse
+    lse = q.new_empty(size=(batch, heads, length), dtype=torch.float32)
+    return q.new_empty(size=(*outer, v.shape[3])), lse
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:

@@ -93,13 +93,19 @@ class FunctionMask(BlockMask):
 
 
 def require_function(caller: str, name: str, value: object, *parameters: str) -> None:
-    wanted = f"{caller}: argument '{name}' must be a function of ({', '.join(parameters)})"
-    if not callable(value):
-        raise ArgumentError(f"{wanted}, but got {describe(value)}")
-    if inspect.isfunction(value) and not value.__code__.co_flags & inspect.CO_VARARGS:
-        most = value.__code__.co_argcount
-        if not most - len(value.__defaults__ or ()) <= len(parameters) <= most:
-            raise ArgumentError(f"{wanted}, but {value.__name__} takes {most} arguments")
+    problem = None
+    if inspect.isfunction(value):
+        code = value.__code__
+        least = code.co_argcount - len(value.__defaults__ or ())
+        if not (least <= len(parameters) <= code.co_argcount or code.co_flags & inspect.CO_VARARGS):
+            problem = f"{value.__name__} takes {code.co_argcount} arguments"
+    elif not callable(value):
+        problem = f"got {describe(value)}"
+    if problem is not None:
+        raise ArgumentError(
+            f"{caller}: argument '{name}' must be a function of ({', '.join(parameters)}), "
+            f"but {problem}"
+        )
 
 
 def require_mask_mod(caller: str, name: str, value: object) -> None:
@@ -185,10 +191,11 @@ def parts_of(mask: object, query: Tensor, key: Tensor) -> tuple[Any, Tables | No
     is_function = isinstance(mask, FunctionMask)
     if rows == _UNBOUNDED and columns == _UNBOUNDED:
         return mask.mask_mod, None
-    if mask.shape[-2] != query.shape[2] or mask.shape[-1] != key.shape[2]:
+    queries, keys = mask.shape[-2:]
+    if queries != query.shape[2] or keys != key.shape[2]:
         raise ArgumentError(
-            f"{start} was made for {mask.shape[-2]} queries and {mask.shape[-1]} keys, but there "
-            f"are {query.shape[2]} and {key.shape[2]}"
+            f"{start} was made for {queries} queries and {keys} keys, but there are "
+            f"{query.shape[2]} and {key.shape[2]}"
         )
     if is_function:
         return mask.mask_mod, None

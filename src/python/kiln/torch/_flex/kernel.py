@@ -46,7 +46,8 @@ def _is_usual(scale: float) -> bool:
 
 def arguments(query: Tensor, key: Tensor, scale: float) -> tuple[Traced, ...]:
     """The score function's five, and then the mask function's four."""
-    counts = *query.shape[:3], key.shape[2]
+    batch, heads, queries, _ = query.shape
+    counts = batch, heads, queries, key.shape[2]
     factor, has_gradient = None if _is_usual(scale) else scale, torch.is_grad_enabled()
 
     def for_mask(body: Body) -> list[Scalar]:
@@ -132,15 +133,18 @@ def attend(
     """The output and the log-sum-exp. `functions` took `given`, and gave `results`."""
     query, key, _ = inputs
     scoring, masking = given[0].tape, given[-1].tape
+    score_mod, mask_mod = functions
+    # A function that is absent causes no error, so the other's site spares a walk up the stack.
+    score_site = start_of(mask_mod if score_mod is None else score_mod)
+    site = score_site if mask_mod is None else start_of(mask_mod)
     try:
-        score = scoring.record("score_mod", _score, results[:1], None, start_of(functions[0]))
-        site = start_of(functions[1])
+        score = scoring.record("score_mod", _score, results[:1], None, score_site)
         mask = masking.record("mask_mod", _mask, results[1:], None, site)
         if tables is not None:
             listed = block_mask.listed_blocks(tables, key.shape[2])
             operands = mask, listed, *tables[4:], *query.shape[:3], key.shape[2]
             mask = masking.record("block_mask", block_mask.and_listed, operands, None, site)
-        operator, recipe = _find_plan(score, mask, functions[0])
+        operator, recipe = _find_plan(score, mask, score_mod)
     finally:
         scoring.close()
         masking.close()
