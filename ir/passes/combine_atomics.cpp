@@ -16,24 +16,30 @@ class AtomicCombiner {
 
   bool expand(Op& op, Builder& builder) {
     if (!may_collide(op)) return false;
-    Op one = op;
-    one.is_masked = false;
-    one.operands.clear();
+    std::vector<Value> least, greatest;
+    std::vector<std::size_t> tiles;
     Value is_one_element = builder.boolean(true);
     for (const Value index : indices_of(op)) {
-      if (!kernel_.shape(index).is_tile()) {
-        one.operands.push_back(index);
-        continue;
-      }
-      one.operands.push_back(reduced(op, index, Opcode::min, builder));
-      const Value agree = builder.apply(
-          Opcode::equal, {one.operands.back(), reduced(op, index, Opcode::max, builder)});
+      const bool is_tile = kernel_.shape(index).is_tile();
+      least.push_back(is_tile ? reduced(op, index, Opcode::min, builder) : index);
+      greatest.push_back(is_tile ? reduced(op, index, Opcode::max, builder) : index);
+      if (!is_tile) continue;
+      tiles.push_back(least.size() - 1);
+      const Value agree = builder.apply(Opcode::equal, {least.back(), greatest.back()});
       is_one_element = builder.apply(Opcode::logical_and, {is_one_element, agree});
     }
     std::vector<Block> arms(2);
-    Builder inside(kernel_, arms[0].ops, op.location);
-    one.operands.push_back(reduced(op, op.operands.back(), op.combiner, inside));
-    arms[0].ops.push_back(std::move(one));
+    Builder all(kernel_, arms[0].ops, op.location), some(kernel_, arms[1].ops, op.location);
+    update_once(op, least, all);
+    // An index that is clamped piles up at its ends.
+    if (tiles.size() == 1) {
+      const Value index = op.operands[tiles[0]];
+      for (const std::vector<Value>* end : {&least, &greatest}) {
+        const Value is_there = some.apply(Opcode::equal, {index, (*end)[tiles[0]]});
+        update_once(only_where(op, is_there, some), *end, some);
+        op = only_where(op, some.apply(Opcode::logical_not, {is_there}), some);
+      }
+    }
     arms[1].ops.push_back(std::move(op));
     builder.add(Opcode::branch, {is_one_element}).blocks = std::move(arms);
     return true;
@@ -56,6 +62,26 @@ class AtomicCombiner {
     return shape.rows * shape.columns >= least_elements &&
            shape == kernel_.shape_of_all(op.operands) &&
            std::ranges::all_of(indices_of(op), may_be_level);
+  }
+
+  static Op only_where(Op op, Value condition, Builder& builder) {
+    const auto mask = op.operands.begin() + std::ssize(indices_of(op));
+    if (op.is_masked) {
+      *mask = builder.apply(Opcode::logical_and, {*mask, condition});
+    } else {
+      op.operands.insert(mask, condition);
+    }
+    op.is_masked = true;
+    return op;
+  }
+
+  /// Joins the updates of `op`, which are all to the element at `indices`.
+  void update_once(const Op& op, const std::vector<Value>& indices, Builder& builder) {
+    Op one = op;
+    one.is_masked = false;
+    one.operands = indices;
+    one.operands.push_back(reduced(op, op.operands.back(), op.combiner, builder));
+    builder.add(one.code) = std::move(one);
   }
 
   /// Over all the updates that `op` makes.
@@ -84,6 +110,10 @@ class AtomicCombiner {
 }  // namespace
 
 Kernel combine_atomics(Kernel kernel, const Specialization& specialization) {
+  const auto has_atomic = [](const Op& op) {
+    return contains(op, [](const Op& inner) { return inner.is_atomic; });
+  };
+  if (std::ranges::none_of(kernel.body.ops, has_atomic)) return kernel;
   AtomicCombiner combiner(kernel, specialization);
   rewrite(kernel, kernel.body,
           [&](Op& op, Builder& builder) { return combiner.expand(op, builder); });

@@ -71,7 +71,8 @@ Kernel drop_clamps(Kernel kernel, const Specialization& specialization);
 Kernel hoist_reductions(Kernel kernel);
 
 /// Where computed indices may send all of a tile's atomic updates to one element, tests for that,
-/// and then makes them one update. Updates of one address wait for each other.
+/// and then makes them one update. Failing that, it joins those at each end of the index's range.
+/// Updates of one address wait for each other.
 Kernel combine_atomics(Kernel kernel, const Specialization& specialization);
 
 /// Skips a `select` by comparisons of indices wherever their ranges show that they hold throughout,

@@ -80,6 +80,7 @@ TEST_CASE("atomic updates by computed indices count once each, whether or not th
   const std::string cell = "y[p + 3, max(c - 70 + p * r, 2)";
   CHECK(failures_at_two_sizes({
             {"a sum", "atomic_add(" + cell + "], f32(a[r, c]))"},
+            {"both ends of a clamp", "atomic_add(y[p, clamp(r - c, 0, 9)], f32(a[r, c]))"},
             {"a count", "atomic_add(" + cell + "], 1)"},
             {"a value for each row", "atomic_add(" + cell + "], f32(a[r, 1]))"},
             {"a maximum", "atomic_max(" + cell + "], 300 + f32(a[r, c]) * f32(c))"},
