@@ -194,7 +194,7 @@ FLOATS = """
     F.softplus(s * 9, beta=2); F.logsigmoid(s); F.leaky_relu(s, 0.2); F.hardtanh(s); F.softsign(s)
     s ** 2; s ** three; s ** -1; s ** 0.5; s.abs() ** 1.7; 2 ** s; half ** s; (i + 1) ** (s / 9)
     torch.exp(i - j); s % 0.75; s % -2; torch.fmod(s, 0.3); s // 0.1; s // -2; (s * 1e9) % 0.7
-    gain % (s + 9.5); s % math.inf; s.div(0.3, rounding_mode="trunc"); s.clamp(-1, 2)
+    gain % (s + 9.5); s % math.inf; s.div(0.37, rounding_mode="trunc"); s.clamp(-1, 2)
     s.clamp(min=0); s.clamp(max=gain); s.clamp(2, -1); torch.maximum(s, i - 2)
     torch.minimum(s, gain); torch.logaddexp(s, gain); torch.copysign(s, i - j)
     torch.lerp(s, gain, 0.3); torch.addcmul(s, s, gain, value=2); torch.addcdiv(s, s, gain)

@@ -108,9 +108,11 @@ def compare(variant: Variant, dim: int) -> tuple[float, float]:
         block_mask(torchs.create_block_mask, variant.mask_mod),
         compiled(torchs.flex_attention),
     )
+    # With a table, Inductor's default pipelines need more shared memory than an H100 has.
+    options = {("fwd" if dim == 64 else "bwd") + "_num_stages": 2} if variant.learned else None
     forwards: tuple[Callable[[], Tensor], Callable[[], Tensor]] = (
         lambda: kiln.torch.flex_attention(*qkv, variant.score_mod, own),
-        lambda: peer(*qkv, variant.score_mod, mask),
+        lambda: peer(*qkv, variant.score_mod, mask, kernel_options=options),
     )
 
     def backward_of(o: Tensor) -> Callable[[], tuple[Tensor, ...]]:
