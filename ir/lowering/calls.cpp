@@ -85,7 +85,7 @@ Lowering::Operands Lowering::lower_call(const Expression& call) {
 std::optional<Lowering::Operands> Lowering::lower_special_call(const Expression& call) {
   if (call.name == "bitcast") return Operands{lower_bitcast(call)};
   if (call.name == "row_bounds") return lower_row_bounds(call);
-  if (call.name == "gathers") return Operands{lower_gathers(call)};
+  if (call.name == "gathers" || call.name == "operations") return Operands{lower_work(call)};
   if (call.name == "varies") return Operands{lower_varies(call)};
   if (call.name == "present") return Operands{lower_present(call)};
   if (call.name == "is_expanded") return Operands{lower_is_expanded(call)};

@@ -191,7 +191,7 @@ class Lowering {
   Block lower_callee(const syntax::Expression& call, std::vector<Value> arguments);
   Operands lower_row_bounds(const syntax::Expression& call);
   Operand lower_varies(const syntax::Expression& call);
-  Operand lower_gathers(const syntax::Expression& call);
+  Operand lower_work(const syntax::Expression& call);
 
   // untyped.cpp
   /// A new untyped value, unless an earlier attempt has found its type. Either way `type` is set.

@@ -47,10 +47,12 @@ Operand Lowering::lower_varies(const Expression& call) {
   return {emit_varies(kernel_, function, count, block_->ops, call.location), call.location};
 }
 
-Operand Lowering::lower_gathers(const Expression& call) {
+Operand Lowering::lower_work(const Expression& call) {
   require_arguments(call, 2);
   const Type type = type_of(lower(call.operands[1]));
-  return known(gathers(kernel_, lower_callee(call, {kernel_.new_value(type)})), call.location);
+  const Work work = work_of(kernel_, lower_callee(call, {kernel_.new_value(type)}));
+  const int count = call.name == "gathers" ? work.gathers : work.operations;
+  return {at(call.location).integer(count, DType::i32), call.location};
 }
 
 }  // namespace kiln::ir::lowering

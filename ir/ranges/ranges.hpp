@@ -25,7 +25,13 @@ ValueRange emit_row_bounds(Kernel& kernel, const Block& function, std::vector<Op
 Value emit_varies(Kernel& kernel, const Block& function, Value count, std::vector<Op>& ops,
                   Location where);
 
-/// Whether the function reads a tensor at an index that depends on its one argument.
-bool gathers(const Kernel& kernel, const Block& function);
+/// The operations of a function that depend on its one argument, but for casts.
+struct Work {
+  int operations = 0;
+  /// Those of them that read a tensor.
+  int gathers = 0;
+};
+
+Work work_of(const Kernel& kernel, const Block& function);
 
 }  // namespace kiln::ir

@@ -31,7 +31,7 @@ class Variation {
   }
 
   const Causes& of(Value value) { return causes_[value]; }
-  [[nodiscard]] bool gathers() const { return gathers_; }
+  [[nodiscard]] Work work() const { return work_; }
 
   void visit(const Block& block) {
     for (const Op& op : block.ops) {
@@ -42,7 +42,9 @@ class Variation {
         causes.add(is_index ? Causes{.axes = {{op.parameter, static_cast<int>(i)}}}
                             : of(op.operands[i]));
       }
-      gathers_ |= op.code == Opcode::load && (causes.is_certain || !causes.axes.empty());
+      const bool depends = causes.is_certain || !causes.axes.empty();
+      work_.gathers += depends && op.code == Opcode::load ? 1 : 0;
+      work_.operations += depends && op.code != Opcode::cast ? 1 : 0;
       // Each of a loop's variables is taken to depend on all that the loop uses.
       for (const Block& inner : op.blocks) {
         for (const Value variable : inner.arguments) causes_[variable] = causes;
@@ -62,7 +64,7 @@ class Variation {
   std::unordered_map<Value, Causes> causes_;
   /// The values that equal the argument.
   std::unordered_set<Value> copies_;
-  bool gathers_ = false;
+  Work work_;
 };
 
 /// Whether the first `count` elements along an axis may differ. Those past its end read as 0.
@@ -96,10 +98,10 @@ Value emit_varies(Kernel& kernel, const Block& function, Value count, std::vecto
   return varies;
 }
 
-bool gathers(const Kernel& kernel, const Block& function) {
+Work work_of(const Kernel& kernel, const Block& function) {
   Variation variation(kernel, function.arguments.front());
   variation.visit(function);
-  return variation.gathers();
+  return variation.work();
 }
 
 }  // namespace kiln::ir

@@ -100,6 +100,12 @@ TEST_CASE("a function gathers if an index depends on its argument") {
              {1, 1, 0});
 }
 
+TEST_CASE("a function's operations are those that depend on its argument") {
+  check_body(R"(y[0], y[1] = f32(operations(fn(i) => i, n)), f32(operations(fn(i) => f32(i), n))
+                y[2] = f32(operations(fn(i) => x[i / 2] + x[n - 1] * 2, n)))",
+             {0, 0, 3});
+}
+
 TEST_CASE("kernels that ask about different axes have different keys") {
   const Backend backend(Backend::Kind::cpu);
   const Memory x = backend.zeros<float>(3);

@@ -103,6 +103,7 @@ void add_cases(const Variant& variant, std::vector<Case>& cases, bool has_backwa
 TEST_CASE("score and mask functions give what their tables do", "[attend]") {
   std::vector<Case> cases;
   add_cases({.functions = {"key <= query and ids[query] == ids[key]"}, .has_sinks = true}, cases);
+  add_cases({.functions = {"ids[abs(query - key)] < 2"}, .dtype = DType::bf16}, cases);
   // The score is NaN or infinite where it is hidden, and past the ends.
   add_cases({.functions = {"key < query + 30 * head - 70 * batch",
                            "log(f32(query + 30 * head - key)) - sqrt(f32(199 - query))"},
@@ -130,6 +131,16 @@ TEST_CASE("a random mask hides no more and no less than its table", "[attend][sl
               cases, seed < 1);
   }
   CHECK(failures_in(cases, 7) == 0);
+}
+
+TEST_CASE("a mask may cut more tiles than have room for their bits", "[attend][slow]") {
+  std::vector<Case> cases;
+  for (const auto& [q_len, k_len] : {std::pair(20, 1300), {1300, 20}}) {
+    add_cases({.functions = {"ids[(query + key + head) / 2] % 3 != 0"},
+               .n = {.heads = 2, .q_len = q_len, .k_len = k_len}},
+              cases);
+  }
+  CHECK(failures_in(cases) == 0);
 }
 
 // On sm_90a these have steps of 80 keys, a transposed sum for dq, and dk in two parts.

@@ -26,6 +26,9 @@ class LayoutAssigner {
     walk(grid_.program(), [&](const Op& op) {
       if (op.code == Opcode::dot) prefer_left_in_registers(op);
     });
+    for (const auto& [result, source] : outgrown_) {
+      if (class_of(result).layout >= 0) join(result, source);
+    }
     for (const auto& [op, node] : nodes_) op->attributes.layout = layout_of(node);
     const auto place = [&](Value value) {
       if (grid_.is_in_registers(value)) grid_.kernel.values[value].home = layout_of(value);
@@ -95,11 +98,14 @@ class LayoutAssigner {
     own.layout = std::max(own.layout, op.attributes.layout);
     if (op.code == Opcode::dot) return link(node, op.operands[2]);
     if (op.code == Opcode::transpose) return;
-    // A gather can stay in registers only in its source's layout, which may not suit a larger tile.
+    // A gather can stay in registers only in its source's layout. That may not suit a larger
+    // result, so the source follows such a result only where a dot has fixed its layout.
     const bool outgrows =
         op.code == Opcode::gather && (grid_.extent_of(op) | grid_.kernel.shape(op.operands[0])) !=
                                          grid_.kernel.shape(op.operands[0]);
     for (const Value operand : inputs_of(op).subspan(outgrows ? 1 : 0)) link(node, operand);
+    if (outgrows && grid_.is_in_registers(op.operands[0]))
+      outgrown_.emplace_back(node, op.operands[0]);
     if (op.code == Opcode::load_shared)
       own.vector = std::max(own.vector, 16 / static_cast<int>(size_of(grid_.kernel.dtype(node))));
     if (op.code != Opcode::read && op.code != Opcode::write) return;
@@ -132,6 +138,7 @@ class LayoutAssigner {
   /// By the size of the tile that would have to be converted, the largest first.
   std::multimap<int, std::pair<Value, Value>, std::greater<>> links_;
   std::vector<std::pair<Op*, Value>> nodes_;
+  std::vector<std::pair<Value, Value>> outgrown_;
 };
 
 }  // namespace
