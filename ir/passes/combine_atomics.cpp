@@ -30,13 +30,16 @@ class AtomicCombiner {
     }
     std::vector<Block> arms(2);
     Builder all(kernel_, arms[0].ops, op.location), some(kernel_, arms[1].ops, op.location);
-    update_once(op, least, all);
+    all.add(op.code) = joined(op, least, all);
     // An index that is clamped piles up at its ends.
     if (tiles.size() == 1) {
       const Value index = op.operands[tiles[0]];
+      const Value has_any =
+          op.is_masked ? some.apply(Opcode::less, {least[tiles[0]], greatest[tiles[0]]}) : no_value;
       for (const std::vector<Value>* end : {&least, &greatest}) {
         const Value is_there = some.apply(Opcode::equal, {index, (*end)[tiles[0]]});
-        update_once(only_where(op, is_there, some), *end, some);
+        Op one = joined(only_where(op, is_there, some), *end, some);
+        some.add(op.code) = has_any == no_value ? one : only_where(one, has_any, some);
         op = only_where(op, some.apply(Opcode::logical_not, {is_there}), some);
       }
     }
@@ -75,13 +78,13 @@ class AtomicCombiner {
     return op;
   }
 
-  /// Joins the updates of `op`, which are all to the element at `indices`.
-  void update_once(const Op& op, const std::vector<Value>& indices, Builder& builder) {
+  /// One update for those of `op`, which are all to the element at `indices`.
+  Op joined(const Op& op, const std::vector<Value>& indices, Builder& builder) {
     Op one = op;
     one.is_masked = false;
     one.operands = indices;
     one.operands.push_back(reduced(op, op.operands.back(), op.combiner, builder));
-    builder.add(one.code) = std::move(one);
+    return one;
   }
 
   /// Over all the updates that `op` makes.
