@@ -115,6 +115,18 @@ def test_softmax_of_equal_values_of_any_size_is_even(device, dtype):
     assert torch.equal(y, torch.full_like(y, 1 / 16))
 
 
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("full", [slice(0), slice(128, 256), slice(None)])
+def test_products_that_all_overflow_share_the_weight_under_a_mask(device, dtype, full):
+    q, k, v = (
+        torch.randn(1, 1, length, 16, device=device, dtype=dtype) for length in (70, 300, 300)
+    )
+    mask = torch.rand(1, 1, 70, 300, device=device) < 0.5
+    mask[..., full] = True
+    o = attention(q.abs() * 1e25, k.abs() * -1e25, v, mask=mask)
+    assert_near(o, mask.double() @ v.double() / mask.sum(-1, keepdim=True), dtype)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("eps", [0, 1e-6])
 def test_rms_norm_takes_values_whose_squares_overflow_or_underflow(device, dtype, eps):
