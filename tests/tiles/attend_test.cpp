@@ -207,6 +207,17 @@ TEST_CASE("a dead tile is never read, whether a function or a tensor says so", "
   CHECK(failures_in(cases, 2) == 0);
 }
 
+TEST_CASE("under a mask, a window ends where a part-full cache does", "[attend]") {
+  const auto make = [](Kind) {
+    Call call = attention_call(DType::f16, {.batch = 2, .q_len = 20, .k_len = 600});
+    call.inputs["k_lengths"] = {DType::i32, {2}, {90, 600}};
+    call.inputs["mask"] = Array::integers(DType::boolean, {1, 1, 20, 600}, 0, 1, 3);
+    call.scalars = {{"causal", true}, {"window_left", 32}};
+    return attention_problem(call);
+  };
+  CHECK(failures_in({{"two lengths", make}}) == 0);
+}
+
 TEST_CASE("heads and rows of the batch share the lists of a mask that they share", "[attend]") {
   const Backend backend(Kind::cpu);
   const Kernel attention = backend.runtime().kernel("attention");
