@@ -286,7 +286,7 @@ TEST_CASE("sixteen warps share a dot") {
                       .schedule = "schedule warps = 16"}}) == 0);
 }
 
-TEST_CASE("a left operand from before a loop outlasts another of its shape in the loop") {
+TEST_CASE("a left operand from before a loop outlasts another in the loop") {
   std::vector<Snippet> snippets;
   for (const std::string left : {"a[r, e]", "a[r, e] * 2"}) {
     for (const std::string schedule : {"overlap = false", "overlap = true", "stages = 1"}) {
@@ -300,6 +300,14 @@ TEST_CASE("a left operand from before a loop outlasts another of its shape in th
                           .schedule = "schedule left_in_registers = true, " + schedule});
     }
   }
+  snippets.push_back({.name = "a wider one",
+                      .body = R"(let q = a[r, column_index(64)]; var x = f32(0)
+                          for j in zero..2 {
+                            let s = dot(q, transpose(b[j * 16 + row_index(128), column_index(64)]))
+                            x = dot(T(clamp(s, -3, 3)), a[j * 16 + row_index(128), c], x)
+                          }
+                          y[r, c] = x)",
+                      .schedule = "schedule left_in_registers = true, stages = 1"});
   CHECK(failures_of(snippets) == 0);
 }
 

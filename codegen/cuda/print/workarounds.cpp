@@ -80,8 +80,7 @@ void Workarounds::find_endangered(const Op& loop) {
   for (const Op* dot : dots) {
     const auto may_take_its_registers = [&](const Op* other) {
       // One that starts right behind it is pending at the same time.
-      return other->operands[0] != dot->operands[0] && other != dot + 1 &&
-             grid_.slots(other->operands[0]) == grid_.slots(dot->operands[0]);
+      return other->operands[0] != dot->operands[0] && other != dot + 1;
     };
     const auto is_dot_itself = [&](const Op& op) { return &op == dot; };
     const auto is_inner_loop = [&](const Op& op) {

@@ -29,9 +29,9 @@ class Workarounds {
   /// and before a loop of dots.
   [[nodiscard]] bool renews_thread_before(const Op& loop) const;
 
-  /// ptxas 13.0 gives two dots the same registers for left factors of one shape, even when one of
-  /// them was filled before their loop and is needed in the next iteration. It does so unless the
-  /// loop writes that one again, so the loop must seem to.
+  /// ptxas 13.0 gives two dots the same registers for left factors of any shapes, even when one
+  /// of them was filled before their loop and is needed in the next iteration. It does so unless
+  /// the loop writes that one again, so the loop must seem to.
   [[nodiscard]] bool must_seem_to_write_left(const Op& dot) const {
     return endangered_.contains(&dot);
   }
