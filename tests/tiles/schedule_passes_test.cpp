@@ -72,6 +72,21 @@ TEST_CASE("assign_layouts spreads a dot's layout, and coalesces without one", "[
   CHECK(layouts(in_grid("y[r, c] = f32(a[r, c])")) == "blocked, 16 x 8 threads, vectors of 8");
 }
 
+TEST_CASE("a tile of positions is worked out anew at each use, unless that is dear",
+          "[no-device]") {
+  const auto is_kept = [](const std::string& index) {
+    const Scheduled scheduled(in_grid("y[r, c] = f32(" + index + ")"), 90, "select_instructions");
+    bool is_found = false;
+    walk(scheduled.grid().program(), [&](const ir::Op& op) {
+      is_found |= !op.results.empty() && scheduled.grid().is_in_registers(op.result());
+    });
+    return is_found;
+  };
+  CHECK_FALSE(is_kept("(r - c) / n"));
+  CHECK(is_kept("f32(r - c) / f32(n)"));
+  CHECK(is_kept("i32(f32(r - c) * 0.3)"));
+}
+
 TEST_CASE("drop_private_barriers spares an update whose elements each have one thread",
           "[no-device]") {
   const auto accesses = [](std::string_view pass, const std::string& value) {

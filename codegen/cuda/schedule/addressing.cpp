@@ -9,6 +9,7 @@ namespace kiln::codegen::cuda {
 Addressing::Addressing(Grid& grid) : grid_(grid), is_written_(grid.kernel.parameters.size()) {
   // The printer follows an expression by recursion.
   constexpr int deepest = 96;
+  const auto is_float = [&](Value value) { return ir::floats.contains(grid.kernel.dtype(value)); };
   walk(grid.kernel.body, [&](const Op& op) {
     if (op.code == Opcode::write) is_written_[op.parameter] = true;
   });
@@ -17,12 +18,15 @@ Addressing::Addressing(Grid& grid) : grid_(grid), is_written_(grid.kernel.parame
     const bool reads = op.code == Opcode::read;
     if (reads ? is_written(op.parameter) : !is_tile_index(op.code) && !is_pointwise(op.code))
       return;
-    Tile tile{op, reads};
+    const bool divides_or_rounds =
+        (op.code == Opcode::divide && is_float(op.result())) ||
+        (op.code == Opcode::cast && is_float(op.operands[0]) && !is_float(op.result()));
+    Tile tile{op, reads || divides_or_rounds};
     for (const Value input : inputs_of(op)) {
       if (!grid.kernel.shape(input).is_tile()) continue;
       const auto part = tiles_.find(input);
       if (part == tiles_.end() || part->second.depth >= deepest) return;
-      tile.reads |= part->second.reads;
+      tile.is_dear |= part->second.is_dear;
       tile.depth = std::max(tile.depth, part->second.depth + 1);
     }
     tiles_.emplace(op.result(), std::move(tile));
@@ -35,7 +39,7 @@ bool Addressing::is_addressable(Value value) const {
 
 bool Addressing::is_formula(Value value) const {
   const auto found = tiles_.find(value);
-  return found != tiles_.end() ? !found->second.reads : !grid_.kernel.shape(value).is_tile();
+  return found != tiles_.end() ? !found->second.is_dear : !grid_.kernel.shape(value).is_tile();
 }
 
 Value Addressing::rematerialize(Value value, Builder& builder, Replacements& made) {

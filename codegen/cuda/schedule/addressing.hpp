@@ -15,7 +15,7 @@ class Addressing {
 
   /// A scalar is.
   [[nodiscard]] bool is_addressable(Value value) const;
-  /// Whether it also takes no read.
+  /// Whether it is also cheap enough to work out again at each use.
   [[nodiscard]] bool is_formula(Value value) const;
   [[nodiscard]] bool is_written(int parameter) const { return is_written_[parameter]; }
 
@@ -25,7 +25,8 @@ class Addressing {
  private:
   struct Tile {
     Op definition;
-    bool reads = false;
+    /// It takes a read, or a float's division or conversion to an integer.
+    bool is_dear = false;
     int depth = 0;
   };
 
