@@ -122,10 +122,12 @@ def compare(variant: Variant, dim: int) -> tuple[float, float]:
     backwards = backward_of(ours), backward_of(theirs)
     for pair in zip((ours, *backwards[0]()), (theirs, *backwards[1]()), strict=True):
         check(*pair)
+    # Flex takes seconds for the gradient of a table.
+    rounds = 1 if variant.learned else 5
     name, flop = f"flex {variant.name}, dim {dim}", flop_of(mask, dim)
     return (
         report(f"{name}, forward", "Flex", race(*forwards), flop),
-        report(f"{name}, backward", "Flex", race(*backwards), 2.5 * flop),
+        report(f"{name}, backward", "Flex", race(*backwards, rounds=rounds), 2.5 * flop),
     )
 
 

@@ -25,6 +25,8 @@ def gpu_seconds(run: Run) -> float:
     run()
     end.record()
     end.synchronize()
+    if first.elapsed_time(end) > 100:
+        return float(first.elapsed_time(end)) / 1e3
     repeats = max(2, min(10, int(8 / first.elapsed_time(end))))
     spin: Any = torch.cuda._sleep
     spin(repeats * 800_000)
