@@ -57,6 +57,7 @@ struct Ring : Buffer<start, bytes, depth> {
   __device__ void release(Slot slot) const {
     if (threadIdx.x % 32 == 0) arrive(empty(slot));
   }
+  __device__ void release_by_threads(Slot slot) const { arrive(empty(slot)); }
 
   __device__ void release_in_cluster(Slot slot) const {
     asm volatile(
@@ -95,7 +96,7 @@ struct Ring : Buffer<start, bytes, depth> {
     const Slot slot = this->next();
     wait(slot);
     const T word = agreed<T>(*reinterpret_cast<volatile T*>(shared + slot.offset));
-    release(slot);
+    release_by_threads(slot);
     return word;
   }
 };

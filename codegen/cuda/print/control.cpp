@@ -27,6 +27,14 @@ Printer::Printer(const Grid& grid, Statements& statements, detail::CodeWriter& o
   });
 }
 
+// One lane could answer for its warp after a __syncwarp, but compute-sanitizer takes that for a
+// race with the threads that refill the slot.
+bool Printer::is_released_by_threads(int buffer) const {
+  const Buffer::Fill fill = grid_.buffers[buffer].fill;
+  return fill == Buffer::Fill::words ||
+         (fill != Buffer::Fill::tma && read_by_threads_.contains(buffer));
+}
+
 void Printer::declare_buffers() {
   bool has_rings = false;
   for (std::size_t i = 0; i < grid_.buffers.size(); ++i) {
@@ -45,7 +53,7 @@ void Printer::declare_buffers() {
     if (buffer.sync != Buffer::Sync::ring || buffer.depth == 0) continue;
     out_.line("buffer{}.initialize({}, {});", i,
               buffer.has_one_writer() ? 1 : 32 * grid_.roles[buffer.filler].warps,
-              grid_.readers_of(buffer));
+              grid_.readers_of(buffer) * (is_released_by_threads(static_cast<int>(i)) ? 32 : 1));
   }
   out_.line("fence_async();");
   out_.close();
@@ -170,6 +178,8 @@ void Printer::print(const Op& op) {
     case Opcode::wait: return out_.line("{}.wait({});", buffer_name(op.operands[0]), first());
     case Opcode::release:
       if (grid_.buffer_of(op.operands[0]).sync != Buffer::Sync::ring) return;
+      if (is_released_by_threads(kernel_.values[op.operands[0]].home))
+        return out_.line("{}.release_by_threads({});", buffer_name(op.operands[0]), first());
       if (read_by_threads_.contains(kernel_.values[op.operands[0]].home))
         out_.line("__syncwarp();");
       return out_.line("{}.release{}({});", buffer_name(op.operands[0]),

@@ -102,6 +102,7 @@ class Printer {
   void print_wide_write(const Op& op);
 
   // shared_memory.cpp
+  [[nodiscard]] bool is_released_by_threads(int buffer) const;
   [[nodiscard]] std::string buffer_name(Value tile) const;
   /// Where an element of a slot lies in shared memory.
   std::string address_in(Value tile, const std::string& row, const std::string& column);
