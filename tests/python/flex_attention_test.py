@@ -53,6 +53,15 @@ def test_new_lengths_tensors_and_numbers_compile_nothing(device):
     assert loaded == loaded[:1] * 5
 
 
+def test_the_expanded_gradient_of_a_sum_takes_the_usual_kernel(device):
+    q, k, v = inputs(device, 70, dtype=torch.bfloat16)
+    o = flex_attention(q, k, v)
+    usual = torch.autograd.grad(o, q, torch.ones_like(o), retain_graph=True)
+    loaded = keys_loaded()
+    assert_close(torch.autograd.grad(o.sum(), q), usual)
+    assert keys_loaded() == loaded
+
+
 def random_mask(seed, device, queries, keys):
     """Bands, remainders, ids in and out of order, and holes, which the seed turns on and off."""
     generator = torch.Generator().manual_seed(seed)

@@ -50,6 +50,8 @@ class Functional:
         self._parameters = {parameter["name"]: parameter for parameter in kernel._parameters}
         self.name = kernel._name
         self.tensors = {name for name, p in self._parameters.items() if p["is_tensor"]}
+        # Those with axes of their own, and not `[*n]`.
+        self.ranked = {name for name in self.tensors if not self._parameters[name]["is_erased"]}
         self.inputs = [name for name, p in self._parameters.items() if not p["is_written"]]
         self.outputs = [name for name, p in self._parameters.items() if p["is_written"]]
         self._types = {name: _schema_type(self._parameters[name]) for name in self.inputs}
