@@ -17,6 +17,12 @@ bool any(const std::vector<bool>& mask) {
   return std::find(mask.begin(), mask.end(), true) != mask.end();
 }
 
+/// The stride, or 0 along an axis that repeats or is not there.
+std::int64_t step_along(const BoundArgument& view, std::size_t axis) {
+  const bool moves = view.is_present && axis < view.shape.size() && view.shape[axis] != 1;
+  return moves ? view.strides[axis] : 0;
+}
+
 }  // namespace
 
 Machine::Machine(const Kernel& kernel, const Dependences& dependences, const BoundMember& member,
@@ -34,6 +40,12 @@ Machine::Machine(const Kernel& kernel, const Dependences& dependences, const Bou
   }
   for (std::size_t i = 0; i < member.dimensions.size(); ++i) {
     values_[kernel.dimensions[i].value].bits = {static_cast<std::uint64_t>(member.dimensions[i])};
+  }
+  // A tiled kernel comes here specialized, and asks for strides in place of `is_expanded`.
+  for (const Input& input : kernel.inputs) {
+    if (input.kind != Input::Kind::stride || input.index >= std::ssize(member.arguments)) continue;
+    const std::int64_t stride = step_along(member.arguments[input.index], input.axis);
+    values_[input.value].bits = {static_cast<std::uint64_t>(stride)};
   }
 }
 
@@ -55,12 +67,8 @@ void Machine::execute(const Op& op) {
     case Opcode::constant: return give(op.literal.bits);
     case Opcode::same_type: return give(dtype(op.types[0]) == dtype(op.types[1]) ? 1 : 0);
     case Opcode::present: return give(member_.arguments[op.parameter].is_present ? 1 : 0);
-    case Opcode::is_expanded: {
-      const BoundArgument& view = member_.arguments[op.parameter];
-      const bool moves =
-          view.is_present && view.shape[op.literal.bits] != 1 && view.strides[op.literal.bits] != 0;
-      return give(moves ? 0 : 1);
-    }
+    case Opcode::is_expanded:
+      return give(step_along(member_.arguments[op.parameter], op.literal.bits) == 0 ? 1 : 0);
     case Opcode::load:
     case Opcode::store: return access(op);
     case Opcode::read:
