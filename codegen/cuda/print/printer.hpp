@@ -46,6 +46,7 @@ class Printer {
   using Visitor = std::function<void(Element&)>;
 
   // control.cpp
+  [[nodiscard]] bool is_released_by_threads(int buffer) const;
   void declare_buffers();
   void print_role(const Op& region);
   void renew_thread();
@@ -102,7 +103,6 @@ class Printer {
   void print_wide_write(const Op& op);
 
   // shared_memory.cpp
-  [[nodiscard]] bool is_released_by_threads(int buffer) const;
   [[nodiscard]] std::string buffer_name(Value tile) const;
   /// Where an element of a slot lies in shared memory.
   std::string address_in(Value tile, const std::string& row, const std::string& column);

@@ -9,7 +9,7 @@ namespace kiln::codegen::cuda {
 Addressing::Addressing(Grid& grid) : grid_(grid), is_written_(grid.kernel.parameters.size()) {
   // The printer follows an expression by recursion.
   constexpr int deepest = 96;
-  const auto is_float = [&](Value value) { return ir::floats.contains(grid.kernel.dtype(value)); };
+  const auto is_float = [&](Value value) { return ir::is_float(grid.kernel.dtype(value)); };
   walk(grid.kernel.body, [&](const Op& op) {
     if (op.code == Opcode::write) is_written_[op.parameter] = true;
   });
