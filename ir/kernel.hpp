@@ -118,6 +118,7 @@ struct Block {
 ///   load       (indices..., mask if `is_masked`) of `parameter`; a [*n] tensor has one index
 ///   store      (indices..., mask if `is_masked`, value) to `parameter`
 ///   is_expanded  of `parameter`, along the axis in `literal`
+///   has_aligned_rows, is_column_major  of `parameter`'s layout class
 ///   scratch    (extents...) declares `parameter`
 ///   require, assertion (condition, values...) and print (values...), with `text` as the format
 ///   branch     (condition); two blocks, which yield the results
@@ -186,13 +187,11 @@ struct Axis {
   std::int64_t size = 0;
   /// Written `n | 1`: a size of 1 is accepted too, and repeats along the axis.
   bool broadcasts = false;
+  /// Written `n?`: a tensor may lack this leading axis, which then has size 1.
+  bool is_optional = false;
 };
 
-/// The default `dimension <= limit` of a `const` bool, by which a length chooses a binary.
-struct Threshold {
-  int dimension = 0;
-  std::int64_t limit = 0;
-};
+class LengthChoice;
 
 struct Parameter {
   enum class Kind : std::uint8_t { tensor, scalar, constant, scratch };
@@ -207,8 +206,10 @@ struct Parameter {
   bool is_optional = false;
   /// Whether a list call takes one for each member.
   bool per_member = false;
+  /// Whether `exchange_axes` has swapped its last two.
+  bool has_exchanged_axes = false;
   std::optional<Scalar> default_value;
-  std::optional<Threshold> default_threshold;
+  std::shared_ptr<const LengthChoice> default_choice;
   Location location;
 
   /// A scalar's value, or a tensor's address.
@@ -218,9 +219,17 @@ struct Parameter {
 
   [[nodiscard]] bool is_tensor() const { return kind == Kind::tensor || kind == Kind::scratch; }
   [[nodiscard]] bool may_be_omitted() const {
-    return is_optional || default_value || default_threshold;
+    return is_optional || default_value || default_choice;
   }
   [[nodiscard]] std::size_t rank() const { return axes.size() + extents.size(); }
+  [[nodiscard]] std::size_t optional_axes() const {
+    return std::ranges::count_if(axes, &Axis::is_optional);
+  }
+  /// The number that the call's tensor has for an axis.
+  [[nodiscard]] int given_axis(int axis) const {
+    const int last = static_cast<int>(rank()) - 1;
+    return has_exchanged_axes && axis >= last - 1 ? 2 * last - 1 - axis : axis;
+  }
   /// The axis whose stride a layout class speaks of: the last, unless it is declared to have
   /// size 1.
   [[nodiscard]] std::size_t inner_axis() const {

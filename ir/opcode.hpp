@@ -36,94 +36,96 @@ enum class Nature : std::uint8_t {
 };
 
 // name, spelling, notation, nature, operand count, operand dtypes, infix precedence
-#define KILN_OPCODES(X)                                                         \
-  X(constant, "constant", special, arithmetic, 0, all_dtypes, 0)                \
-  X(same_type, "same_type", special, arithmetic, 0, all_dtypes, 0)              \
-  X(present, "present", special, arithmetic, 0, all_dtypes, 0)                  \
-  X(is_expanded, "is_expanded", special, arithmetic, 0, all_dtypes, 0)          \
-  X(cast, "cast", special, arithmetic, 1, all_dtypes, 0)                        \
-  X(bitcast, "bitcast", special, arithmetic, 1, numbers, 0)                     \
-  X(negate, "-", prefix, arithmetic, 1, numbers, 0)                             \
-  X(bit_not, "~", prefix, arithmetic, 1, integers, 0)                           \
-  X(logical_not, "not", prefix, arithmetic, 1, booleans, 3)                     \
-  X(logical_or, "or", infix, arithmetic, 2, booleans, 1)                        \
-  X(logical_and, "and", infix, arithmetic, 2, booleans, 2)                      \
-  X(equal, "==", infix, arithmetic, 2, all_dtypes, 4)                           \
-  X(not_equal, "!=", infix, arithmetic, 2, all_dtypes, 4)                       \
-  X(less, "<", infix, arithmetic, 2, numbers, 4)                                \
-  X(less_equal, "<=", infix, arithmetic, 2, numbers, 4)                         \
-  X(greater, ">", infix, arithmetic, 2, numbers, 4)                             \
-  X(greater_equal, ">=", infix, arithmetic, 2, numbers, 4)                      \
-  X(bit_or, "|", infix, arithmetic, 2, integers, 5)                             \
-  X(bit_xor, "^", infix, arithmetic, 2, integers, 6)                            \
-  X(bit_and, "&", infix, arithmetic, 2, integers, 7)                            \
-  X(shift_left, "<<", infix, arithmetic, 2, integers, 8)                        \
-  X(shift_right, ">>", infix, arithmetic, 2, integers, 8)                       \
-  X(add, "+", infix, arithmetic, 2, numbers, 9)                                 \
-  X(subtract, "-", infix, arithmetic, 2, numbers, 9)                            \
-  X(multiply, "*", infix, arithmetic, 2, numbers, 10)                           \
-  X(divide, "/", infix, arithmetic, 2, numbers, 10)                             \
-  X(remainder, "%", infix, arithmetic, 2, integers, 10)                         \
-  X(abs, "abs", call, arithmetic, 1, numbers, 0)                                \
-  X(min, "min", call, arithmetic, 2, numbers, 0)                                \
-  X(max, "max", call, arithmetic, 2, numbers, 0)                                \
-  X(fma, "fma", call, arithmetic, 3, floats, 0)                                 \
-  X(sqrt, "sqrt", call, arithmetic, 1, floats, 0)                               \
-  X(floor, "floor", call, arithmetic, 1, floats, 0)                             \
-  X(ceil, "ceil", call, arithmetic, 1, floats, 0)                               \
-  X(trunc, "trunc", call, arithmetic, 1, floats, 0)                             \
-  X(round, "round", call, arithmetic, 1, floats, 0)                             \
-  X(popcount, "popcount", call, arithmetic, 1, integers, 0)                     \
-  X(leading_zeros, "leading_zeros", call, arithmetic, 1, integers, 0)           \
-  X(multiply_high, "multiply_high", call, arithmetic, 2, integers, 0)           \
-  X(select, "select", call, arithmetic, 3, all_dtypes, 0)                       \
-  X(distinct, "distinct", call, arithmetic, 1, integers, 0)                     \
-  X(block_sum, "block_sum", call, reading, 1, summable, 0)                      \
-  X(block_min, "block_min", call, reading, 1, summable, 0)                      \
-  X(block_max, "block_max", call, reading, 1, summable, 0)                      \
-  X(fast_exp2, "fast_exp2", call, arithmetic, 1, single, 0)                     \
-  X(fast_log2, "fast_log2", call, arithmetic, 1, single, 0)                     \
-  X(fast_tanh, "fast_tanh", call, arithmetic, 1, single, 0)                     \
-  X(approximable, "approximable", call, arithmetic, 2, floats, 0)               \
-  X(row_index, "row_index", call, tile, 1, integers, 0)                         \
-  X(column_index, "column_index", call, tile, 1, integers, 0)                   \
-  X(broadcast, "broadcast", call, tile, 3, all_dtypes, 0)                       \
-  X(transpose, "transpose", call, tile, 1, all_dtypes, 0)                       \
-  X(rows_of, "rows_of", call, tile, 1, all_dtypes, 0)                           \
-  X(columns_of, "columns_of", call, tile, 1, all_dtypes, 0)                     \
-  X(gather, "t[rows, columns]", special, tile, 3, all_dtypes, 0)                \
-  X(scatter_add, "scatter_add", call, tile, 5, summable, 0)                     \
-  X(dot, "dot", call, tile, 3, halves | single, 0)                              \
-  X(row_sum, "row_sum", call, tile, 1, summable, 0)                             \
-  X(row_min, "row_min", call, tile, 1, summable, 0)                             \
-  X(row_max, "row_max", call, tile, 1, summable, 0)                             \
-  X(column_sum, "column_sum", call, tile, 1, summable, 0)                       \
-  X(column_min, "column_min", call, tile, 1, summable, 0)                       \
-  X(column_max, "column_max", call, tile, 1, summable, 0)                       \
-  X(target_has_warps, "target_has_warps", call, target, 0, all_dtypes, 0)       \
-  X(target_has_wgmma, "target_has_wgmma", call, target, 0, all_dtypes, 0)       \
-  X(target_sm, "target_sm", call, target, 0, all_dtypes, 0)                     \
-  X(target_shared_bytes, "target_shared_bytes", call, target, 0, all_dtypes, 0) \
-  X(target_processors, "target_processors", call, target, 0, all_dtypes, 0)     \
-  X(tunable, "tunable", call, target, 3, all_dtypes, 0)                         \
-  X(load, "load", special, reading, 0, all_dtypes, 0)                           \
-  X(store, "store", special, effect, 0, all_dtypes, 0)                          \
-  X(scratch, "scratch", special, effect, 0, all_dtypes, 0)                      \
-  X(require, "require", special, effect, 0, all_dtypes, 0)                      \
-  X(assertion, "assert", special, effect, 0, all_dtypes, 0)                     \
-  X(print, "print", special, effect, 0, all_dtypes, 0)                          \
-  X(branch, "if", special, control, 1, all_dtypes, 0)                           \
-  X(loop, "for", special, control, 0, all_dtypes, 0)                            \
-  X(each, "each", special, control, 1, all_dtypes, 0)                           \
-  X(grid, "grid", special, control, 0, all_dtypes, 0)                           \
-  X(read, "read", internal, reading, 3, all_dtypes, 0)                          \
-  X(write, "write", internal, effect, 4, all_dtypes, 0)                         \
-  X(stream_read, "stream_read", internal, reading, 1, all_dtypes, 0)            \
-  X(stream_write, "stream_write", internal, effect, 2, all_dtypes, 0)           \
-  X(fast_divide, "fast_divide", internal, arithmetic, 2, single, 0)             \
-  X(columns_below, "columns_below", internal, tile, 2, integers, 0)             \
-  X(sum_to, "sum_to", internal, tile, 2, all_dtypes, 0)                         \
-  X(barrier, "barrier", internal, effect, 0, all_dtypes, 0)                     \
+#define KILN_OPCODES(X)                                                          \
+  X(constant, "constant", special, arithmetic, 0, all_dtypes, 0)                 \
+  X(same_type, "same_type", special, arithmetic, 0, all_dtypes, 0)               \
+  X(present, "present", special, arithmetic, 0, all_dtypes, 0)                   \
+  X(is_expanded, "is_expanded", special, arithmetic, 0, all_dtypes, 0)           \
+  X(has_aligned_rows, "has_aligned_rows", special, arithmetic, 0, all_dtypes, 0) \
+  X(is_column_major, "is_column_major", special, arithmetic, 0, all_dtypes, 0)   \
+  X(cast, "cast", special, arithmetic, 1, all_dtypes, 0)                         \
+  X(bitcast, "bitcast", special, arithmetic, 1, numbers, 0)                      \
+  X(negate, "-", prefix, arithmetic, 1, numbers, 0)                              \
+  X(bit_not, "~", prefix, arithmetic, 1, integers, 0)                            \
+  X(logical_not, "not", prefix, arithmetic, 1, booleans, 3)                      \
+  X(logical_or, "or", infix, arithmetic, 2, booleans, 1)                         \
+  X(logical_and, "and", infix, arithmetic, 2, booleans, 2)                       \
+  X(equal, "==", infix, arithmetic, 2, all_dtypes, 4)                            \
+  X(not_equal, "!=", infix, arithmetic, 2, all_dtypes, 4)                        \
+  X(less, "<", infix, arithmetic, 2, numbers, 4)                                 \
+  X(less_equal, "<=", infix, arithmetic, 2, numbers, 4)                          \
+  X(greater, ">", infix, arithmetic, 2, numbers, 4)                              \
+  X(greater_equal, ">=", infix, arithmetic, 2, numbers, 4)                       \
+  X(bit_or, "|", infix, arithmetic, 2, integers, 5)                              \
+  X(bit_xor, "^", infix, arithmetic, 2, integers, 6)                             \
+  X(bit_and, "&", infix, arithmetic, 2, integers, 7)                             \
+  X(shift_left, "<<", infix, arithmetic, 2, integers, 8)                         \
+  X(shift_right, ">>", infix, arithmetic, 2, integers, 8)                        \
+  X(add, "+", infix, arithmetic, 2, numbers, 9)                                  \
+  X(subtract, "-", infix, arithmetic, 2, numbers, 9)                             \
+  X(multiply, "*", infix, arithmetic, 2, numbers, 10)                            \
+  X(divide, "/", infix, arithmetic, 2, numbers, 10)                              \
+  X(remainder, "%", infix, arithmetic, 2, integers, 10)                          \
+  X(abs, "abs", call, arithmetic, 1, numbers, 0)                                 \
+  X(min, "min", call, arithmetic, 2, numbers, 0)                                 \
+  X(max, "max", call, arithmetic, 2, numbers, 0)                                 \
+  X(fma, "fma", call, arithmetic, 3, floats, 0)                                  \
+  X(sqrt, "sqrt", call, arithmetic, 1, floats, 0)                                \
+  X(floor, "floor", call, arithmetic, 1, floats, 0)                              \
+  X(ceil, "ceil", call, arithmetic, 1, floats, 0)                                \
+  X(trunc, "trunc", call, arithmetic, 1, floats, 0)                              \
+  X(round, "round", call, arithmetic, 1, floats, 0)                              \
+  X(popcount, "popcount", call, arithmetic, 1, integers, 0)                      \
+  X(leading_zeros, "leading_zeros", call, arithmetic, 1, integers, 0)            \
+  X(multiply_high, "multiply_high", call, arithmetic, 2, integers, 0)            \
+  X(select, "select", call, arithmetic, 3, all_dtypes, 0)                        \
+  X(distinct, "distinct", call, arithmetic, 1, integers, 0)                      \
+  X(block_sum, "block_sum", call, reading, 1, summable, 0)                       \
+  X(block_min, "block_min", call, reading, 1, summable, 0)                       \
+  X(block_max, "block_max", call, reading, 1, summable, 0)                       \
+  X(fast_exp2, "fast_exp2", call, arithmetic, 1, single, 0)                      \
+  X(fast_log2, "fast_log2", call, arithmetic, 1, single, 0)                      \
+  X(fast_tanh, "fast_tanh", call, arithmetic, 1, single, 0)                      \
+  X(approximable, "approximable", call, arithmetic, 2, floats, 0)                \
+  X(row_index, "row_index", call, tile, 1, integers, 0)                          \
+  X(column_index, "column_index", call, tile, 1, integers, 0)                    \
+  X(broadcast, "broadcast", call, tile, 3, all_dtypes, 0)                        \
+  X(transpose, "transpose", call, tile, 1, all_dtypes, 0)                        \
+  X(rows_of, "rows_of", call, tile, 1, all_dtypes, 0)                            \
+  X(columns_of, "columns_of", call, tile, 1, all_dtypes, 0)                      \
+  X(gather, "t[rows, columns]", special, tile, 3, all_dtypes, 0)                 \
+  X(scatter_add, "scatter_add", call, tile, 5, summable, 0)                      \
+  X(dot, "dot", call, tile, 3, halves | single, 0)                               \
+  X(row_sum, "row_sum", call, tile, 1, summable, 0)                              \
+  X(row_min, "row_min", call, tile, 1, summable, 0)                              \
+  X(row_max, "row_max", call, tile, 1, summable, 0)                              \
+  X(column_sum, "column_sum", call, tile, 1, summable, 0)                        \
+  X(column_min, "column_min", call, tile, 1, summable, 0)                        \
+  X(column_max, "column_max", call, tile, 1, summable, 0)                        \
+  X(target_has_warps, "target_has_warps", call, target, 0, all_dtypes, 0)        \
+  X(target_has_wgmma, "target_has_wgmma", call, target, 0, all_dtypes, 0)        \
+  X(target_sm, "target_sm", call, target, 0, all_dtypes, 0)                      \
+  X(target_shared_bytes, "target_shared_bytes", call, target, 0, all_dtypes, 0)  \
+  X(target_processors, "target_processors", call, target, 0, all_dtypes, 0)      \
+  X(tunable, "tunable", call, target, 3, all_dtypes, 0)                          \
+  X(load, "load", special, reading, 0, all_dtypes, 0)                            \
+  X(store, "store", special, effect, 0, all_dtypes, 0)                           \
+  X(scratch, "scratch", special, effect, 0, all_dtypes, 0)                       \
+  X(require, "require", special, effect, 0, all_dtypes, 0)                       \
+  X(assertion, "assert", special, effect, 0, all_dtypes, 0)                      \
+  X(print, "print", special, effect, 0, all_dtypes, 0)                           \
+  X(branch, "if", special, control, 1, all_dtypes, 0)                            \
+  X(loop, "for", special, control, 0, all_dtypes, 0)                             \
+  X(each, "each", special, control, 1, all_dtypes, 0)                            \
+  X(grid, "grid", special, control, 0, all_dtypes, 0)                            \
+  X(read, "read", internal, reading, 3, all_dtypes, 0)                           \
+  X(write, "write", internal, effect, 4, all_dtypes, 0)                          \
+  X(stream_read, "stream_read", internal, reading, 1, all_dtypes, 0)             \
+  X(stream_write, "stream_write", internal, effect, 2, all_dtypes, 0)            \
+  X(fast_divide, "fast_divide", internal, arithmetic, 2, single, 0)              \
+  X(columns_below, "columns_below", internal, tile, 2, integers, 0)              \
+  X(sum_to, "sum_to", internal, tile, 2, all_dtypes, 0)                          \
+  X(barrier, "barrier", internal, effect, 0, all_dtypes, 0)                      \
   KILN_SCHEDULED_OPCODES(X)
 
 // Those of a scheduled grid, which codegen/cuda/schedule/grid.hpp describes.
@@ -199,6 +201,9 @@ constexpr const OpcodeInfo* find_opcode(Notation notation, std::string_view spel
   return nullptr;
 }
 
+constexpr bool is_layout_query(Opcode code) {
+  return code == Opcode::has_aligned_rows || code == Opcode::is_column_major;
+}
 constexpr bool is_arithmetic(Opcode code) { return info(code).nature == Nature::arithmetic; }
 
 constexpr bool is_comparison(Opcode code) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <span>
 
+#include "ir/length_choice.hpp"
 #include "ir/names.hpp"
 #include "kiln/detail/code_writer.hpp"
 
@@ -18,6 +19,7 @@ std::string print_axis(const Kernel& kernel, const Axis& axis) {
     text = fmt::format("{}{}{}", dimension.is_erased ? "*" : "",
                        dimension.is_constant ? "const " : "", dimension.name);
   }
+  if (axis.is_optional) text += "?";
   return axis.broadcasts ? text + " | 1" : text;
 }
 
@@ -135,7 +137,10 @@ class Printer {
         return fmt::format("{}({})", type_of(op.result()), op.literal.to_string());
       case Opcode::same_type:
         return fmt::format("{} == {}", kernel_.name_of(op.types[0]), kernel_.name_of(op.types[1]));
-      case Opcode::present: return fmt::format("present({})", parameter_of(op));
+      case Opcode::present:
+      case Opcode::has_aligned_rows:
+      case Opcode::is_column_major:
+        return fmt::format("{}({})", info(op.code).spelling, parameter_of(op));
       case Opcode::is_expanded:
         return fmt::format("is_expanded({}, {})", parameter_of(op), op.literal.to_string());
       case Opcode::cast: return fmt::format("{}({})", type_of(op.result()), operands);
@@ -252,7 +257,13 @@ std::string print_body(const Kernel& kernel,
   return Printer(kernel, true).body(annotate);
 }
 
-std::string print_canonical(const Kernel& kernel) { return Printer(kernel, false).text(); }
+std::string print_canonical(const Kernel& kernel) {
+  std::string text = Printer(kernel, false).text();
+  for (const Parameter& parameter : kernel.parameters) {
+    if (parameter.default_choice) text += parameter.default_choice->details();
+  }
+  return text;
+}
 
 std::string print_parameter(const Kernel& kernel, const Parameter& parameter) {
   std::string text = fmt::format(
@@ -268,10 +279,7 @@ std::string print_parameter(const Kernel& kernel, const Parameter& parameter) {
   }
   if (parameter.is_optional) text += "?";
   if (parameter.default_value) text += " = " + parameter.default_value->to_string();
-  if (const auto& threshold = parameter.default_threshold) {
-    text +=
-        fmt::format(" = {} <= {}", kernel.dimensions[threshold->dimension].name, threshold->limit);
-  }
+  if (parameter.default_choice) text += " = " + parameter.default_choice->summary();
   return text;
 }
 

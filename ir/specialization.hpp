@@ -26,8 +26,10 @@ struct Specialization {
     bool has_unit_stride = false;
     /// And each run along that axis starts and ends at a multiple of 16 bytes.
     bool is_aligned = false;
+    /// Those two speak of the tensor with its last two axes exchanged.
+    bool is_transposed = false;
     /// In place of padding, so that arguments can be compared as bytes.
-    std::uint16_t unused = 0;
+    std::uint8_t unused = 0;
   };
 
   /// One for each type variable.

@@ -67,6 +67,8 @@ void Machine::execute(const Op& op) {
     case Opcode::constant: return give(op.literal.bits);
     case Opcode::same_type: return give(dtype(op.types[0]) == dtype(op.types[1]) ? 1 : 0);
     case Opcode::present: return give(member_.arguments[op.parameter].is_present ? 1 : 0);
+    case Opcode::has_aligned_rows:
+    case Opcode::is_column_major: return give(0);
     case Opcode::is_expanded:
       return give(step_along(member_.arguments[op.parameter], op.literal.bits) == 0 ? 1 : 0);
     case Opcode::load:

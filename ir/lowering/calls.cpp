@@ -89,6 +89,9 @@ std::optional<Lowering::Operands> Lowering::lower_special_call(const Expression&
   if (call.name == "varies") return Operands{lower_varies(call)};
   if (call.name == "present") return Operands{lower_present(call)};
   if (call.name == "is_expanded") return Operands{lower_is_expanded(call)};
+  for (const Opcode query : {Opcode::has_aligned_rows, Opcode::is_column_major}) {
+    if (call.name == info(query).spelling) return Operands{lower_layout_query(call, query)};
+  }
   if (call.name == "detach") return Operands{lower_detach(call)};
   if (call.name == "derivative") return Operands{lower_derivative_call(call)};
   if (call.name == "backpropagate" || call.name == "wants_gradient")
@@ -191,6 +194,17 @@ Operand Lowering::lower_is_expanded(const Expression& call) {
   Op& op = at(call.location).add(Opcode::is_expanded, DType::boolean);
   op.parameter = index;
   op.literal = Scalar::from_integer(DType::i32, *axis);
+  return {op.result(), call.location};
+}
+
+Operand Lowering::lower_layout_query(const Expression& call, Opcode query) {
+  require_arguments(call, 1);
+  const int index = tensor_of(lower(call.operands[0]), call.operands[0]);
+  const Parameter& tensor = kernel_.parameters[index];
+  if (tensor.axes.empty() || tensor.is_erased)
+    fail(call.location, fmt::format("'{}' takes a parameter that has declared axes", call.name));
+  Op& op = at(call.location).add(query, DType::boolean);
+  op.parameter = index;
   return {op.result(), call.location};
 }
 

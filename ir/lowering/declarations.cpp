@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "ir/length_choice.hpp"
 #include "ir/limits.hpp"
 #include "ir/lowering/lowering.hpp"
 #include "kiln/tensor.hpp"
@@ -33,6 +34,8 @@ std::string_view conflict_in(const syntax::Parameter& declared, Type type) {
     for (const syntax::Axis& axis : *declared.axes) {
       if (axis.is_erased && declared.axes->size() > 1) return "[*n] stands for the whole shape";
     }
+    if (!std::ranges::is_partitioned(*declared.axes, &syntax::Axis::is_optional))
+      return "optional axes must come first";
     return {};
   }
   if (declared.is_written) return "a scalar cannot be written; a 0-d tensor can: inout f32[]";
@@ -102,6 +105,7 @@ void Lowering::declare_parameter(const syntax::Parameter& declared) {
   if (declared.axes) {
     for (const syntax::Axis& axis : *declared.axes) {
       parameter.axes.push_back(declare_axis(axis));
+      parameter.axes.back().is_optional = axis.is_optional;
       if (axis.is_erased) parameter.is_erased = parameter.per_member = true;
     }
     define(declared.name, {TensorName{index}, where});
@@ -162,17 +166,10 @@ void Lowering::declare_default(const Expression& expression, Parameter& paramete
     parameter.default_value = ops[0].literal;
     return;
   }
-  const bool is_constant = parameter.kind == Parameter::Kind::constant;
-  if (is_constant && starts_with_literal && ops.size() == 2 && ops[1].code == Opcode::less_equal) {
-    for (std::size_t i = 0; i < kernel_.dimensions.size(); ++i) {
-      if (ops[1].operands != std::vector{kernel_.dimensions[i].value, ops[0].result()}) continue;
-      parameter.default_threshold = {static_cast<int>(i),
-                                     static_cast<std::int64_t>(ops[0].literal.bits)};
-      return;
-    }
-  }
-  fail(expression.location, "a default must be a literal",
-       is_constant ? "that of a 'const' bool may also be a test such as: length <= 8" : "");
+  if (parameter.kind != Parameter::Kind::constant)
+    fail(expression.location, "a default must be a literal");
+  parameter.default_choice =
+      std::make_shared<LengthChoice>(kernel_, ops, value, expression.location);
 }
 
 void Lowering::check_signature(const syntax::Definition& definition) const {
@@ -188,7 +185,7 @@ void Lowering::check_signature(const syntax::Definition& definition) const {
     }
   }
   for (const Parameter& parameter : kernel_.parameters) {
-    if (!parameter.default_threshold || !kernel_.takes_lists()) continue;
+    if (!parameter.default_choice || !kernel_.takes_lists()) continue;
     fail(parameter.location, "a kernel that takes lists cannot choose a 'const' by a length");
   }
   for (std::size_t i = 0; i < has_tensor.size(); ++i) {

@@ -27,6 +27,8 @@ void check_qualifiers(const syntax::Parameter& parameter) {
     fail(where, "a tensor with axes needs a dtype, as in f32[n]", "'tensor' takes any tensor");
   if (parameter.axes && std::ranges::any_of(*parameter.axes, &syntax::Axis::broadcasts))
     fail(where, "only a kernel's parameter can have an axis that repeats", "take it as 'tensor'");
+  if (parameter.axes && std::ranges::any_of(*parameter.axes, &syntax::Axis::is_optional))
+    fail(where, "only a kernel's parameter can have an optional axis", "leave out the '?'");
 }
 
 }  // namespace

@@ -147,6 +147,7 @@ class Lowering {
   Operand lower_bitcast(const syntax::Expression& call);
   Operand lower_present(const syntax::Expression& call);
   Operand lower_is_expanded(const syntax::Expression& call);
+  Operand lower_layout_query(const syntax::Expression& call, Opcode query);
   [[nodiscard]] bool is_left_out(const Operand& operand) const;
   Operand known(bool holds, Location where);
   void follow_known(Opcode code, std::span<const Value> operands, Value result);

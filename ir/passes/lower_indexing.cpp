@@ -66,6 +66,7 @@ class IndexLowering {
   }
 
   Value stride(int parameter, int axis) {
+    axis = kernel_.parameters[parameter].given_axis(axis);
     return input(Input::Kind::stride, parameter, axis, DType::i64,
                  fmt::format("{}_stride{}", kernel_.parameters[parameter].name, axis));
   }

@@ -11,6 +11,10 @@ namespace kiln::ir {
 /// that live on the device. Every later pass needs this one.
 Kernel specialize(Kernel kernel, const Specialization& specialization);
 
+/// Declares and indexes each column-major tensor as it lies in memory, with its last two axes
+/// exchanged. Later passes see only a transposed index.
+Kernel exchange_axes(Kernel kernel, const Specialization& specialization);
+
 /// Replaces `rows_of` and `columns_of` by constants, and folds what follows from them. Needs
 /// constants folded.
 Kernel answer_shape_queries(Kernel kernel);

@@ -28,7 +28,7 @@ Program lower(Kernel kernel, const Specialization& specialization, const Observe
   reached("specialized");
 
   if (kernel.is_tiled()) {
-    kernel = shaped(std::move(kernel));
+    kernel = exchange_axes(shaped(std::move(kernel)), specialization);
     reached("shaped");
   }
 

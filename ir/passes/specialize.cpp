@@ -7,6 +7,17 @@ namespace {
 // A CPU claims a fixed number, so that no result depends on how many threads there are.
 constexpr int cpu_processors = 4;
 
+/// Nothing unless `op` asks about the key.
+std::optional<bool> answer(const Op& op, const Specialization& key) {
+  switch (op.code) {
+    case Opcode::same_type: return op.types[0].in(key.types) == op.types[1].in(key.types);
+    case Opcode::present: return key.arguments[op.parameter].is_present;
+    case Opcode::has_aligned_rows: return key.arguments[op.parameter].is_aligned;
+    case Opcode::is_column_major: return key.arguments[op.parameter].is_transposed;
+    default: return std::nullopt;
+  }
+}
+
 void answer_for_target(Kernel& kernel, const Specialization& specialization) {
   rewrite(kernel, kernel.body, [&](const Op& op, Builder& builder) {
     if (info(op.code).nature != Nature::target) return false;
@@ -87,11 +98,8 @@ Kernel specialize(Kernel kernel, const Specialization& specialization) {
   kernel.type_variables.clear();
   walk(kernel.body, [&](Op& op) {
     if (op.code == Opcode::distinct) op.code = Opcode::cast;
-    if (op.code != Opcode::same_type && op.code != Opcode::present) return;
-    const bool holds = op.code == Opcode::present
-                           ? specialization.arguments[op.parameter].is_present
-                           : op.types[0].in(types) == op.types[1].in(types);
-    op = {.results = op.results, .location = op.location, .literal = {DType::boolean, holds}};
+    if (const std::optional<bool> holds = answer(op, specialization))
+      op = {.results = op.results, .location = op.location, .literal = {DType::boolean, *holds}};
   });
   answer_for_target(kernel, specialization);
   read_strides(kernel);

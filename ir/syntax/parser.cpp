@@ -140,7 +140,8 @@ class Parser final : ExpressionParser {
     Axis result{.is_erased = accept("*")};
     result.is_constant = !result.is_erased && accept("const");
     result.size = primary();
-    result.broadcasts = !result.is_erased && accept("|");
+    result.is_optional = !result.is_erased && accept("?");
+    result.broadcasts = !result.is_erased && !result.is_optional && accept("|");
     if (result.broadcasts) expect("1");
     return result;
   }

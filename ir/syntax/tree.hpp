@@ -140,6 +140,7 @@ struct Axis {
   bool is_erased = false;
   bool is_constant = false;
   bool broadcasts = false;
+  bool is_optional = false;
 };
 
 struct Parameter {

@@ -80,8 +80,9 @@ std::optional<TensorType> infer_tensor(const Kernel& kernel, Kernel::Arguments a
   if (!wanted->is_erased) {
     shape.emplace();
     for (const ir::Axis& axis : wanted->axes) {
-      shape->push_back(axis.dimension < 0 ? axis.size : call.dimensions(0)[axis.dimension]);
-      if (shape->back() < 0) return std::nullopt;
+      const std::int64_t size = axis.dimension < 0 ? axis.size : call.dimensions(0)[axis.dimension];
+      if (size < 0) return std::nullopt;
+      if (!axis.is_optional || size != 1 || !shape->empty()) shape->push_back(size);
     }
   }
   if (!dtype || !shape) return std::nullopt;

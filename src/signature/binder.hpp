@@ -40,7 +40,9 @@ class Signature::Binder {
   /// The 0-d tensor on the GPU that `value` must be, since it is no host scalar.
   const Tensor& require_device_scalar(std::size_t parameter, const Value& value) const;
   void bind_device_scalar(std::size_t parameter, const Value& value);
-  void bind_axes(std::size_t parameter, const Tensor& tensor);
+  void bind_axes(std::size_t parameter, const Tensor& given);
+  /// Binds, in its place, a view that has the optional axes which it lacks.
+  const Tensor& with_all_axes(std::size_t parameter, const Tensor& tensor);
   void check_scalars_of_empty_list() const;
   void check_presence() const;
   void check_repeating_axes() const;

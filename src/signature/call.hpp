@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <span>
 #include <vector>
 
@@ -51,6 +52,9 @@ struct Call {
   std::vector<Footprint> all_footprints;
   std::size_t footprint_count = 0;
   ConflictSearch conflicts;
+  /// The views that stand for tensors which lack optional axes.
+  std::deque<Tensor> widened;
+  std::size_t widened_count = 0;
 
   [[nodiscard]] std::span<const Bound> arguments(std::size_t member) const {
     return {all_arguments.data() + member * parameter_count, parameter_count};

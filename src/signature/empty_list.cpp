@@ -17,7 +17,10 @@ void check_known_requirements(const ir::Kernel& kernel, std::span<const Known> p
   }
   const auto needs_a_member = [&](const ir::Op& op) {
     if (op.code == ir::Opcode::present) return !parameters[op.parameter].is_present;
-    if (op.code == ir::Opcode::same_type || op.code == ir::Opcode::is_expanded) return true;
+    if (op.code == ir::Opcode::same_type || op.code == ir::Opcode::is_expanded ||
+        ir::is_layout_query(op.code)) {
+      return true;
+    }
     return std::ranges::any_of(op.results,
                                [&](ir::Value result) { return kernel.type(result).is_variable(); });
   };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/length_choice.hpp"
 #include "kiln/tensor.hpp"
 #include "src/signature/key.hpp"
 
@@ -14,7 +15,7 @@ bool weaken(ir::Specialization::Argument& argument) {
   if (argument.is_aligned) {
     argument.is_aligned = false;
   } else if (argument.has_unit_stride) {
-    argument.has_unit_stride = false;
+    argument.has_unit_stride = argument.is_transposed = false;
   } else if (argument.repeats != 0) {
     argument.repeats = 0;
   } else {
@@ -45,8 +46,13 @@ std::vector<ir::Specialization> with_fallbacks(const ir::Kernel& kernel,
   bool has_erased = false;
   for (std::size_t i = 0; i < specialization.arguments.size(); ++i) {
     has_erased |= kernel.parameters[i].is_erased && specialization.arguments[i].is_present;
-    if (!kernel.parameters[i].default_threshold || all.size() >= most_variants) continue;
-    add_to_each([&](ir::Specialization& other) { other.arguments[i].constant ^= 1; });
+    if (!kernel.parameters[i].default_choice || all.size() >= most_variants) continue;
+    for (ir::Specialization other : std::vector(all)) {
+      for (const std::uint64_t value : kernel.parameters[i].default_choice->candidates()) {
+        other.arguments[i].constant = value;
+        if (value != specialization.arguments[i].constant) all.push_back(other);
+      }
+    }
   }
   if (has_erased) add_to_each([](ir::Specialization& dense) { dense.strided_rank = 0; });
   add_to_each([&](ir::Specialization& general) {

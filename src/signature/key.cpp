@@ -32,6 +32,7 @@ std::string describe_tensor(const ir::Kernel& kernel, const ir::Parameter& param
 std::string describe_layout(const ir::Specialization::Argument& argument) {
   std::string text;
   if (argument.has_unit_stride) text = argument.is_aligned ? " aligned" : " unit stride";
+  if (argument.is_transposed) text += " transposed";
   if ((argument.repeats & 2) != 0) text += " one row";
   if ((argument.repeats & 1) != 0) text += " one column";
   return text;

@@ -60,6 +60,7 @@ class TileAccesses {
     for (const ir::Op& op : block.ops) {
       const bool is_access = op.code == ir::Opcode::load || op.code == ir::Opcode::store;
       if (is_access && depends_on_layout(indices_of(op))) tensors_[op.parameter] = true;
+      if (ir::is_layout_query(op.code)) tensors_[op.parameter] = true;
       if (op.blocks.empty()) {
         for (const ir::Value result : op.results) values_[result] = of_result(op);
       }
@@ -84,6 +85,12 @@ std::vector<bool> tensors_with_tile_columns(const ir::Kernel& kernel) {
   return TileAccesses(kernel).tensors();
 }
 
+bool may_be_transposed(const ir::Parameter& parameter) {
+  const std::size_t rank = parameter.axes.size();
+  return rank >= 2 && parameter.inner_axis() == rank - 1 && !parameter.axes[rank - 1].broadcasts &&
+         !parameter.axes[rank - 2].broadcasts;
+}
+
 void classify_layout(const ir::Parameter& parameter, const Tensor& tensor,
                      ir::Specialization::Argument& specialized) {
   const std::size_t last = tensor.rank() - 1;
@@ -91,17 +98,25 @@ void classify_layout(const ir::Parameter& parameter, const Tensor& tensor,
     if (parameter.axes[last - k].broadcasts && tensor.shape()[last - k] == 1)
       specialized.repeats |= 1U << k;
   }
-  const std::size_t inner = parameter.inner_axis();
-  specialized.has_unit_stride = tensor.strides()[inner] == 1 || tensor.shape()[inner] == 1;
+  const auto is_dense = [&](std::size_t axis) {
+    return tensor.strides()[axis] == 1 || tensor.shape()[axis] == 1;
+  };
+  specialized.has_unit_stride = is_dense(parameter.inner_axis());
+  std::size_t inner = last;
+  if (!specialized.has_unit_stride && may_be_transposed(parameter) &&
+      tensor.strides()[last - 1] == 1) {
+    specialized.has_unit_stride = specialized.is_transposed = true;
+    inner = last - 1;
+  }
   // A tensor that may repeat is a bias or a mask, whose rows are as ragged as the call's lengths.
   if (!specialized.has_unit_stride || parameter.axes[last].broadcasts || tensor.size() == 0) return;
   const auto per_vector = static_cast<std::int64_t>(16 / size_of(tensor.dtype()));
   bool is_aligned = reinterpret_cast<std::uintptr_t>(tensor.data()) % 16 == 0 &&
-                    tensor.shape()[last] % per_vector == 0;
+                    tensor.shape()[inner] % per_vector == 0;
   for (std::size_t axis = 0; axis <= last; ++axis) {
     const std::int64_t stride = tensor.strides()[axis];
     is_aligned &= tensor.shape()[axis] <= ir::highest(DType::i32);
-    if (axis == last || tensor.shape()[axis] == 1) continue;
+    if (axis == inner || tensor.shape()[axis] == 1) continue;
     is_aligned &= stride % per_vector == 0 && stride >= 0 && stride < std::int64_t{1} << 36;
   }
   specialized.is_aligned = is_aligned;

@@ -15,6 +15,9 @@ namespace kiln::signature {
 /// key.
 std::vector<bool> tensors_with_tile_columns(const ir::Kernel& kernel);
 
+/// Whether its key can tell a column-major tensor from a strided one.
+bool may_be_transposed(const ir::Parameter& parameter);
+
 /// A tensor counts as aligned only if TMA can describe it, so all its extents then fit an i32.
 void classify_layout(const ir::Parameter& parameter, const Tensor& tensor,
                      ir::Specialization::Argument& specialized);

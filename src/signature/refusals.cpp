@@ -82,15 +82,28 @@ void Signature::Binder::refuse_dtype(std::size_t parameter, const Tensor& tensor
 
 void Signature::Binder::refuse_rank(std::size_t parameter, const Tensor& tensor) const {
   const ir::Parameter& declared = declaration(parameter);
-  refuse(parameter,
-         fmt::format("must have rank {}, but got {}; it is declared as {}", declared.axes.size(),
-                     describe(tensor), print_parameter(kernel(), declared)));
+  std::string ranks = std::to_string(declared.axes.size());
+  if (declared.optional_axes() > 0)
+    ranks = fmt::format("{} to {}", declared.axes.size() - declared.optional_axes(), ranks);
+  refuse(parameter, fmt::format("must have rank {}, but got {}; it is declared as {}", ranks,
+                                describe(tensor), print_parameter(kernel(), declared)));
 }
 
 void Signature::Binder::refuse_size(std::size_t parameter, std::size_t axis) const {
   const ir::Parameter& declared = declaration(parameter);
   const ir::Axis& wanted = declared.axes[axis];
-  const std::string got = describe(*arguments_[parameter].tensor);
+  // A message shows no optional axis of size 1, unless that is the one at fault.
+  std::size_t hidden = 0;
+  const auto shown = [&](std::size_t i, std::size_t most) {
+    const Tensor& tensor = *arguments_[i].tensor;
+    most = std::min(most, declaration(i).optional_axes());
+    for (hidden = 0; hidden < most && tensor.shape()[hidden] == 1;) ++hidden;
+    if (hidden == 0) return describe(tensor);
+    return describe(
+        Tensor(tensor.data(), tensor.dtype(), tensor.shape().subspan(hidden), tensor.device()));
+  };
+  const std::string got = shown(parameter, axis);
+  axis -= hidden;
   const std::string_view or_one = wanted.broadcasts ? " or 1" : "";
   if (wanted.dimension < 0) {
     refuse(parameter, fmt::format("must have size {}{} on axis {}, but got {}", wanted.size, or_one,
@@ -106,8 +119,7 @@ void Signature::Binder::refuse_size(std::size_t parameter, std::size_t axis) con
   };
   std::size_t source = 0;
   while (!sets_it(source)) ++source;
-  const std::string origin =
-      fmt::format("{}, {}", label(source), describe(*arguments_[source].tensor));
+  const std::string origin = fmt::format("{}, {}", label(source), shown(source, Tensor::max_rank));
   if (declared.is_erased)
     refuse(parameter, fmt::format("must have the shape of {}, but got {}", origin, got));
   refuse(parameter,

@@ -7,6 +7,7 @@
 #include <map>
 #include <optional>
 
+#include "ir/length_choice.hpp"
 #include "kiln/detail/text.hpp"
 #include "kiln/error.hpp"
 #include "src/signature/key.hpp"
@@ -70,12 +71,9 @@ class ImaginedCall {
     ir::Specialization result = call.groups.front();
     const std::vector<bool> is_classed = tensors_with_tile_columns(kernel_);
     for (std::size_t i = 0; i < parameters_.size(); ++i) {
-      if (tensors_[i] && is_classed[i]) apply_classes(i, result.arguments[i]);
-      // A length that is not given counts as long.
-      const auto& threshold = parameters_[i].default_threshold;
-      if (threshold && !value_of(parameters_[i].name) && !sizes_[threshold->dimension]) {
-        result.arguments[i].constant = 0;
-      }
+      if (tensors_[i] && is_classed[i]) apply_classes(i, result.types, result.arguments[i]);
+      if (parameters_[i].default_choice && !value_of(parameters_[i].name))
+        result.arguments[i].constant = parameters_[i].default_choice->choose(lengths());
     }
     for (const std::string_view mode : modes_) apply_mode(mode, result);
     check_modes_agree();
@@ -161,8 +159,10 @@ class ImaginedCall {
       const std::string_view word = take_until(text, ":");
       // The command line's fills say nothing of a key.
       if (read_scalar(word) || word.find("..") != std::string_view::npos) continue;
-      if (word != "unit-stride" && word != "strided" && word != "one-row" && word != "one-column") {
-        refuse_value(name, "after ':' write unit-stride, strided, one-row or one-column");
+      if (word != "unit-stride" && word != "strided" && word != "transposed" && word != "one-row" &&
+          word != "one-column") {
+        refuse_value(name,
+                     "after ':' write unit-stride, strided, transposed, one-row or one-column");
       }
       words.classes.push_back(word);
     }
@@ -177,7 +177,11 @@ class ImaginedCall {
     if (!value && !given_.contains(parameter.name) && !parameter.is_optional)
       tensors_[index].emplace();
     if (!value) return;
-    const TensorWords& words = tensors_[index].emplace(tensor_words(parameter.name, *value));
+    TensorWords& words = tensors_[index].emplace(tensor_words(parameter.name, *value));
+    if (words.shape && words.shape->size() + parameter.optional_axes() >= parameter.axes.size()) {
+      while (words.shape->size() < parameter.axes.size())
+        words.shape->insert(words.shape->begin(), 1);
+    }
     if (parameter.is_erased && !words.classes.empty()) {
       refuse_value(parameter.name, "the layout of [*n] tensors is a word such as strided2");
     }
@@ -197,6 +201,19 @@ class ImaginedCall {
     }
   }
 
+  /// One that is not given counts as long, or along an optional axis as 1.
+  [[nodiscard]] std::vector<std::int64_t> lengths() const {
+    std::vector<std::int64_t> all(sizes_.size(), std::int64_t{1} << 29);
+    for (const ir::Parameter& parameter : parameters_) {
+      for (const ir::Axis& axis : parameter.axes) {
+        if (axis.dimension < 0) continue;
+        std::int64_t& length = all[axis.dimension];
+        length = sizes_[axis.dimension].value_or(axis.is_optional ? 1 : length);
+      }
+    }
+    return all;
+  }
+
   [[nodiscard]] std::int64_t size_along(const ir::Axis& axis) const {
     if (axis.dimension < 0) return axis.size;
     if (sizes_[axis.dimension]) return *sizes_[axis.dimension];
@@ -205,6 +222,7 @@ class ImaginedCall {
       refuse(dimension.name,
              fmt::format("is compiled in, so it needs a size, as in {}=64", dimension.name));
     }
+    if (axis.is_optional) return 1;
     // Rows of 16 are aligned in every dtype, and an axis of 2 does not repeat.
     const bool ends_a_shape = std::ranges::any_of(parameters_, [&](const ir::Parameter& p) {
       return !p.axes.empty() && p.axes.back().dimension == axis.dimension;
@@ -255,10 +273,21 @@ class ImaginedCall {
     return storage_.emplace_back(nullptr, dtype, no_axes, Device::cuda());
   }
 
-  void apply_classes(std::size_t index, ir::Specialization::Argument& argument) const {
+  void apply_classes(std::size_t index, std::span<const DType> types,
+                     ir::Specialization::Argument& argument) const {
     const std::vector<ir::Axis>& axes = parameters_[index].axes;
-    for (const std::string_view word : tensors_[index]->classes) {
-      if (word == "strided") argument.has_unit_stride = false;
+    const std::vector<std::string_view>& words = tensors_[index]->classes;
+    if (std::ranges::count(words, "transposed") > 0) {
+      if (!may_be_transposed(parameters_[index]))
+        refuse_value(parameters_[index].name, "it has no transposed layout");
+      const ir::Axis& inner = axes[axes.size() - 2];
+      const std::int64_t size = inner.dimension < 0 ? inner.size : lengths()[inner.dimension];
+      argument.is_transposed = true;
+      argument.is_aligned = size * size_of(parameters_[index].type.in(types)) % 16 == 0;
+    }
+    for (const std::string_view word : words) {
+      if (word == "transposed") continue;
+      if (word == "strided") argument.has_unit_stride = argument.is_transposed = false;
       if (!word.starts_with("one-")) {
         argument.is_aligned = false;
         continue;
@@ -314,6 +343,7 @@ class ImaginedCall {
 std::string classes_of(const ir::Specialization::Argument& argument) {
   std::string text;
   if (!argument.is_aligned) text = argument.has_unit_stride ? ":unit-stride" : ":strided";
+  if (argument.is_transposed) text += ":transposed";
   if ((argument.repeats & 2) != 0) text += ":one-row";
   if ((argument.repeats & 1) != 0) text += ":one-column";
   return text;

@@ -19,7 +19,7 @@ struct Rule {
   DType dtype = DType::boolean;
   ir::Parameter::Kind kind = ir::Parameter::Kind::tensor;
   bool is_written = false;
-  bool has_threshold = false;
+  bool has_default_choice = false;
   /// See tensors_with_tile_columns.
   bool has_tile_columns = false;
 };

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "ir/length_choice.hpp"
 #include "src/signature/binder.hpp"
 #include "src/signature/describe.hpp"
 #include "src/signature/empty_list.hpp"
@@ -53,7 +54,7 @@ Rule rule_of(const ir::Kernel& kernel, const ir::Parameter& parameter, bool has_
           .dtype = parameter.type.dtype,
           .kind = parameter.kind,
           .is_written = parameter.is_written,
-          .has_threshold = parameter.default_threshold.has_value(),
+          .has_default_choice = parameter.default_choice != nullptr,
           .has_tile_columns = has_tile_columns};
 }
 
@@ -69,7 +70,7 @@ Signature::Signature(const ir::Kernel& kernel)
     default_classes_.push_back({.is_present = parameter.default_value.has_value()});
     if (!parameter.may_be_omitted()) required_ |= std::uint64_t{1} << i;
     if (rules_[i].kind == Kind::constant) constants_.push_back(i);
-    needs_classifying_ |= rules_[i].has_tile_columns || rules_[i].has_threshold;
+    needs_classifying_ |= rules_[i].has_tile_columns || rules_[i].has_default_choice;
   }
   for (std::size_t i = 0; i < dimension_count_; ++i) {
     if (kernel.dimensions[i].is_constant) constant_dimensions_.push_back(i);
@@ -97,7 +98,7 @@ void Signature::Binder::bind(std::span<const Argument> arguments) {
   grow_to(call_.all_dimensions, members * call_.dimension_count);
   grow_to(call_.all_footprints, members * arguments.size());
   call_.merged.clear();
-  call_.footprint_count = 0;
+  call_.footprint_count = call_.widened_count = 0;
   for (member_ = 0; member_ < members; ++member_) bind_member();
   check_overlaps();
 }
@@ -227,7 +228,7 @@ void Signature::Binder::check_scalars_of_empty_list() const {
   std::vector<Known> known(rules_.size());
   for (std::size_t i = 0; i < rules_.size(); ++i) {
     const bool is_given = has(given_, i) && !is_nothing(*values_[i]);
-    if (has(lists_, i) || (!is_given && rules_[i].has_threshold)) continue;
+    if (has(lists_, i) || (!is_given && rules_[i].has_default_choice)) continue;
     if (!is_given && has(signature_.required_, i)) refuse_missing(i);
     known[i].is_present = is_given || signature_.default_classes_[i].is_present;
     if (rules_[i].kind == Kind::tensor) continue;
@@ -264,9 +265,25 @@ void Signature::Binder::bind_tensor(std::size_t parameter, const Rule& rule, con
   if (!tensor.is_contiguous()) is_contiguous_ = false;
 }
 
-void Signature::Binder::bind_axes(std::size_t parameter, const Tensor& tensor) {
+const Tensor& Signature::Binder::with_all_axes(std::size_t parameter, const Tensor& tensor) {
+  const ir::Parameter& declared = declaration(parameter);
+  const std::size_t rank = declared.axes.size();
+  if (tensor.rank() > rank || tensor.rank() + declared.optional_axes() < rank)
+    refuse_rank(parameter, tensor);
+  std::array<std::int64_t, Tensor::max_rank> shape{};
+  std::array<std::int64_t, Tensor::max_rank> strides{};
+  shape.fill(1);
+  std::ranges::copy_backward(tensor.shape(), shape.begin() + rank);
+  std::ranges::copy_backward(tensor.strides(), strides.begin() + rank);
+  Tensor whole(tensor.data(), tensor.dtype(), {shape.data(), rank}, tensor.device());
+  if (!tensor.is_contiguous()) whole = whole.with_strides({strides.data(), rank});
+  if (call_.widened_count == call_.widened.size()) call_.widened.push_back(whole);
+  return *(arguments_[parameter].tensor = &(call_.widened[call_.widened_count++] = whole));
+}
+
+void Signature::Binder::bind_axes(std::size_t parameter, const Tensor& given) {
   const std::vector<ir::Axis>& axes = declaration(parameter).axes;
-  if (tensor.rank() != axes.size()) refuse_rank(parameter, tensor);
+  const Tensor& tensor = given.rank() == axes.size() ? given : with_all_axes(parameter, given);
   for (std::size_t i = 0; i < tensor.rank(); ++i) {
     const ir::Axis& axis = axes[i];
     has_repeating_axis_ |= axis.broadcasts;
@@ -340,10 +357,10 @@ void Signature::Binder::bind_memory(std::size_t parameter, const Rule& rule, con
 void Signature::Binder::classify() {
   for (std::size_t i = 0; i < rules_.size(); ++i) {
     ir::Specialization::Argument& specialized = specialization_->arguments[i];
-    if (rules_[i].has_threshold && !specialized.is_present) {
-      const auto [dimension, limit] = *declaration(i).default_threshold;
+    if (rules_[i].has_default_choice && !specialized.is_present) {
       specialized.is_present = true;
-      specialized.constant = arguments_[i].bits = dimensions_[dimension] <= limit ? 1 : 0;
+      specialized.constant = arguments_[i].bits =
+          declaration(i).default_choice->choose({dimensions_, call_.dimension_count});
     }
     if (rules_[i].has_tile_columns && arguments_[i].tensor != nullptr) {
       classify_layout(declaration(i), *arguments_[i].tensor, specialized);

@@ -65,8 +65,8 @@ void describe_launch(const Grid& grid, Plan& plan, Launch& launch) {
         map.extents.push_back(scratch->extents[axis]);
         continue;
       }
-      map.extents.push_back(word_for(Kind::extent, box.parameter, axis));
-      map.strides.push_back(word_for(Kind::stride, box.parameter, axis));
+      map.extents.push_back(word_for(Kind::extent, box.parameter, tensor.given_axis(axis)));
+      map.strides.push_back(word_for(Kind::stride, box.parameter, tensor.given_axis(axis)));
     }
     map.box.front() = grid.buffers[box.buffer].panel_columns();
   }

@@ -43,6 +43,7 @@ nb::list parameters_of(const Kernel& kernel) {
     fields["name"] = parameter.name;
     fields["type"] = code.name_of(parameter.type);
     fields["axes"] = axes_of(code, parameter);
+    fields["optional_axes"] = parameter.optional_axes();
     fields["is_tensor"] = parameter.is_tensor();
     fields["is_constant"] = parameter.kind == ir::Parameter::Kind::constant;
     fields["is_per_member"] = parameter.per_member;

@@ -7,6 +7,7 @@ class Parameter(TypedDict):
     name: str
     type: str  # A dtype or a type variable.
     axes: list[str | int | None]  # A dimension, a size, or None for an axis that may repeat.
+    optional_axes: int  # How many of the first a tensor may lack.
     is_tensor: bool
     is_constant: bool
     is_per_member: bool

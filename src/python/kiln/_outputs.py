@@ -37,9 +37,10 @@ def plan_output(output: Parameter, sources: Mapping[int, Parameter]) -> Output |
     sizes: dict[object, tuple[int, slice]] = {}
     for i, source in sources.items():
         dtypes.setdefault(source["type"], i)
-        for axis, key in enumerate(source["axes"]):
+        # From the end, so that an optional axis which the source lacks gives nothing.
+        for axis, key in enumerate(source["axes"], -len(source["axes"])):
             if isinstance(key, str):
-                part = slice(None) if source["is_erased"] else slice(axis, axis + 1)
+                part = slice(None) if source["is_erased"] else slice(axis, axis + 1 or None)
                 sizes.setdefault(key, (i, part))
     axes = output["axes"]
     if output["type"] not in dtypes or not all(isinstance(k, int) or k in sizes for k in axes):

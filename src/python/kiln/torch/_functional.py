@@ -129,7 +129,11 @@ class Functional:
                 "an operator needs an `out` tensor, and a tensor that every call gives"
             )
         self._first_tensor = required[0]
-        self._ranks = [(i, len(p["axes"])) for i, p in tensors.items() if not p["is_erased"]]
+        self._ranks = [
+            (i, len(p["axes"]))
+            for i, p in tensors.items()
+            if not p["is_erased"] and not p["optional_axes"]
+        ]
         self._layouts: list[Output] = []
         for name in self.outputs:
             output = self._parameters[name]

@@ -1,0 +1,103 @@
+#include "ir/length_choice.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+namespace kiln::ir {
+namespace {
+
+/// Empty if they are not known, or are many.
+using Candidates = std::set<std::uint64_t>;
+
+Candidates candidates_of(const Kernel& kernel, const Op& op, Evaluator evaluate,
+                         const std::map<Value, Candidates>& known) {
+  if (op.code == Opcode::constant) return {op.literal.bits};
+  std::array<Candidates, 3> operands{{{0}, {0}, {0}}};
+  for (std::size_t i = 0; i < op.operands.size(); ++i)
+    operands[i] = known.contains(op.operands[i]) ? known.at(op.operands[i]) : Candidates();
+  Candidates results;
+  for (const std::uint64_t a : operands[0]) {
+    for (const std::uint64_t b : operands[1]) {
+      for (const std::uint64_t c : operands[2]) results.insert(evaluate(a, b, c));
+    }
+  }
+  if (results.empty() && kernel.dtype(op.result()) == DType::boolean) return {0, 1};
+  return results;
+}
+
+bool is_threshold(const std::vector<Op>& ops, Value result) {
+  return ops.size() == 2 && ops[0].code == Opcode::constant && ops[1].result() == result &&
+         ops[1].code == Opcode::less_equal && ops[1].operands[1] == ops[0].result();
+}
+
+}  // namespace
+
+LengthChoice::LengthChoice(const Kernel& kernel, const std::vector<Op>& ops, Value result,
+                           Location where) {
+  const auto refuse = [&](std::string_view problem) {
+    fail(where, fmt::format("a default must be a literal, or for a 'const' {}", problem),
+         "such as: length <= 8, or: select(length <= 128, 128, i32(1024))");
+  };
+  std::map<Value, std::size_t> registers;
+  std::vector<std::string_view> names;
+  const auto register_of = [&](Value value) {
+    if (registers.contains(value)) return registers[value];
+    const auto found = std::ranges::find(kernel.dimensions, value, &Dimension::value);
+    if (found == kernel.dimensions.end()) refuse("depend on dimensions alone");
+    names.push_back(found->name);
+    steps_.push_back({.dimension = static_cast<int>(found - kernel.dimensions.begin())});
+    return registers[value] = steps_.size() - 1;
+  };
+  std::map<Value, Candidates> known;
+  for (const Op& op : ops) {
+    const bool is_literal = op.code == Opcode::constant;
+    if (!is_arithmetic(op.code) || (op.operands.empty() && !is_literal) ||
+        kernel.type(op.result()).is_variable()) {
+      refuse("be arithmetic on dimensions, with 'select' in place of 'if'");
+    }
+    Step step{.bits = op.literal.bits};
+    for (std::size_t i = 0; i < op.operands.size(); ++i)
+      step.operands.at(i) = register_of(op.operands[i]);
+    if (!is_literal) {
+      step.evaluate =
+          evaluator(op.code, kernel.dtype(op.operands.back()), kernel.dtype(op.result()));
+      if (step.evaluate == nullptr) refuse("be plain arithmetic on dimensions");
+    }
+    registers[op.result()] = steps_.size();
+    steps_.push_back(step);
+    if (steps_.size() > most_steps) refuse(fmt::format("take at most {} operations", most_steps));
+    if (Candidates all = candidates_of(kernel, op, step.evaluate, known);
+        all.size() <= most_candidates) {
+      known[op.result()] = std::move(all);
+    }
+    details_ += fmt::format(" {}:{}({},{})", name_of(kernel.dtype(op.result())), info(op.code).name,
+                            step.bits, fmt::join(step.operands, ","));
+  }
+  candidates_.assign(known[result].begin(), known[result].end());
+  if (candidates_.empty()) refuse(fmt::format("choose among {} values or fewer", most_candidates));
+  result_ = registers.at(result);
+  summary_ = fmt::format("by {}", fmt::join(names, ", "));
+  if (!is_threshold(ops, result) || names.empty()) return;
+  summary_ = fmt::format("{} <= {}", names[0], ops[0].literal.to_string());
+  details_.clear();
+}
+
+std::uint64_t LengthChoice::choose(std::span<const std::int64_t> dimensions) const {
+  // Each is written before it is read, but for the first, which stands for a missing operand.
+  std::array<std::uint64_t, most_steps> registers;
+  registers[0] = 0;
+  for (std::size_t i = 0; const auto& [evaluate, from, bits, dimension] : steps_) {
+    if (evaluate != nullptr) {
+      registers[i++] = evaluate(registers[from[0]], registers[from[1]], registers[from[2]]);
+    } else {
+      registers[i++] = dimension < 0 ? bits : dimensions[dimension];
+    }
+  }
+  return registers[result_];
+}
+
+}  // namespace kiln::ir

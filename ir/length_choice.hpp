@@ -1,0 +1,46 @@
+// The default of a `const` parameter that the call's dimensions decide, and with it the binary.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ir/evaluate.hpp"
+#include "ir/kernel.hpp"
+
+namespace kiln::ir {
+
+class LengthChoice {
+ public:
+  /// `ops` work out `result`. Throws CompileError unless they are arithmetic on dimensions that has
+  /// only a few results.
+  LengthChoice(const Kernel& kernel, const std::vector<Op>& ops, Value result, Location where);
+
+  /// As Scalar::bits.
+  [[nodiscard]] std::uint64_t choose(std::span<const std::int64_t> dimensions) const;
+  [[nodiscard]] const std::vector<std::uint64_t>& candidates() const { return candidates_; }
+  /// "n <= 8", or if it is longer, "by m, n".
+  [[nodiscard]] const std::string& summary() const { return summary_; }
+  /// All that the summary leaves out, with no names.
+  [[nodiscard]] const std::string& details() const { return details_; }
+
+ private:
+  /// Each gives the register of its own number.
+  struct Step {
+    /// Null for a literal or a dimension.
+    Evaluator evaluate = nullptr;
+    std::array<std::size_t, 3> operands{};
+    std::uint64_t bits = 0;
+    int dimension = -1;
+  };
+  static constexpr std::size_t most_steps = 256;
+  static constexpr std::size_t most_candidates = 16;
+
+  std::vector<Step> steps_;
+  std::size_t result_ = 0;
+  std::vector<std::uint64_t> candidates_;
+  std::string summary_, details_;
+};
+
+}  // namespace kiln::ir
