@@ -67,13 +67,12 @@ LengthChoice::LengthChoice(const Kernel& kernel, const std::vector<Op>& ops, Val
           evaluator(op.code, kernel.dtype(op.operands.back()), kernel.dtype(op.result()));
       if (step.evaluate == nullptr) refuse("be plain arithmetic on dimensions");
     }
-    registers[op.result()] = steps_.size();
-    steps_.push_back(step);
+    Candidates all = candidates_of(kernel, op, step.evaluate, known);
+    if (all.size() == 1) step = {.bits = *all.begin()};
+    if (all.size() <= most_candidates) known[op.result()] = std::move(all);
+    registers[op.result()] = std::ranges::find(steps_, step) - steps_.begin();
+    if (registers[op.result()] == steps_.size()) steps_.push_back(step);
     if (steps_.size() > most_steps) refuse(fmt::format("take at most {} operations", most_steps));
-    if (Candidates all = candidates_of(kernel, op, step.evaluate, known);
-        all.size() <= most_candidates) {
-      known[op.result()] = std::move(all);
-    }
     details_ += fmt::format(" {}:{}({},{})", name_of(kernel.dtype(op.result())), info(op.code).name,
                             step.bits, fmt::join(step.operands, ","));
   }

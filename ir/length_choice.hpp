@@ -33,6 +33,8 @@ class LengthChoice {
     std::array<std::size_t, 3> operands{};
     std::uint64_t bits = 0;
     int dimension = -1;
+
+    friend bool operator==(const Step&, const Step&) = default;
   };
   static constexpr std::size_t most_steps = 256;
   static constexpr std::size_t most_candidates = 16;
