@@ -43,6 +43,20 @@ def test_an_architecture_matches_eager(name, auto, device):
 
 
 @pytest.mark.skipif(transformers.__version__ < "5.17", reason="it needs transformers 5.17")
+@pytest.mark.parametrize("name", ["gpt_oss", "llama4_text", "opt", "bert"])
+def test_offsets_separate_documents_in_a_model_that_ignores_position_ids(name):
+    model = (
+        transformers.AutoModelForMaskedLM if name == "bert" else transformers.AutoModelForCausalLM
+    )
+    ours, _ = tiny.twins(model, config_of(name), "cpu")
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    batches = [collate([{"input_ids": [x] * 3}, {"input_ids": [5, 6, 7, 8]}]) for x in (3, 4)]
+    first, second = (ours(**batch).logits[0] for batch in batches)
+    assert not torch.allclose(first[:3], second[:3])
+    tiny.assert_alike(first[3:], second[3:])
+
+
+@pytest.mark.skipif(transformers.__version__ < "5.17", reason="it needs transformers 5.17")
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "gpt_oss"])
 @pytest.mark.usefixtures("installed")
 def test_continuous_batching_writes_what_each_prompt_gets_alone(name, device, monkeypatch):
@@ -60,3 +74,19 @@ def test_continuous_batching_writes_what_each_prompt_gets_alone(name, device, mo
     # It decodes from the pages where no layer has a window, and stays Kiln beside flash_attn.
     assert bool(appends) == (name == "llama")
     assert ours.config._attn_implementation == "kiln"
+
+
+@pytest.mark.skipif(transformers.__version__ < "5.17", reason="it needs transformers 5.17")
+def test_continuous_batching_refuses_a_layer_that_makes_its_own_mask():
+    ours, _ = tiny.twins(transformers.AutoModelForCausalLM, config_of("doge"), "cpu")
+    results = ours.generate_batch(
+        [[3, 4, 5]],
+        generation_config=transformers.GenerationConfig(max_new_tokens=2, eos_token_id=-1),
+        continuous_batching_config=transformers.ContinuousBatchingConfig(
+            num_blocks=32, max_batch_tokens=32
+        ),
+        progress_bar=False,
+    )
+    (result,) = results.values()
+    assert "through a layer that makes its own mask" in result.error
+    assert not result.generated_tokens
