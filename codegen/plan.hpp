@@ -63,6 +63,8 @@ struct Launch {
   /// The blocks of a cluster. The launch's blocks are rounded up to a multiple of it, so some may
   /// find no item.
   int cluster_size = 1;
+  /// The blocks that share each item: one, or a whole cluster.
+  int blocks_of_item = 1;
   /// Whether it takes only the blocks that the GPU holds at once, and each loops over the items.
   bool is_persistent = false;
   /// The blocks that one processor holds at once. It is known when the binary has been built.

@@ -28,7 +28,8 @@ void fields(auto& io, Is<TensorMapPlan> auto& x) {
 void fields(auto& io, Is<Launch> auto& x) {
   io(x.function, x.number, x.shared, x.member, x.count, x.chunk, x.words_per_chunk, x.totals,
      x.partials, x.partial_count, x.threads, x.capacity, x.local_bytes, x.maps, x.cluster_size,
-     x.is_persistent, x.occupancy, x.has_counter, x.starts_early, x.checks, x.takes_checking);
+     x.blocks_of_item, x.is_persistent, x.occupancy, x.has_counter, x.starts_early, x.checks,
+     x.takes_checking);
 }
 void fields(auto& io, Is<Plan> auto& x) {
   io(x.host, x.computed, x.inputs, x.scratch, x.slots, x.launches, x.uses_amx);

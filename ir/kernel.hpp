@@ -79,6 +79,8 @@ struct AccessPattern {
   Obstacle obstacle = Obstacle::none;
   /// Whether neighbours in a row, or in a column, are neighbours in memory, aligned or not.
   bool has_adjacent_columns = false, has_adjacent_rows = false;
+  /// Whether the columns are adjacent, and the mask keeps one range of them in each row.
+  bool has_column_range = false;
   /// Each aligned group of this many columns reads one element.
   int equal_columns = 1;
   /// For a tile that is made of boxes of its tensor: the axis that the rows go along, and the rows

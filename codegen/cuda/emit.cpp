@@ -11,6 +11,7 @@
 #include "codegen/cuda/expression.hpp"
 #include "codegen/cuda/print/grid.hpp"
 #include "codegen/cuda/schedule/describe.hpp"
+#include "codegen/cuda/schedule/register_limit.hpp"
 #include "codegen/cuda/schedule/schedule.hpp"
 #include "ir/evaluate.hpp"
 #include "ir/reduction.hpp"
@@ -59,8 +60,9 @@ class StageEmitter {
   void run() {
     if (grid_ == nullptr) choose_geometry();
     declare_arguments();
+    const int blocks = grid_ != nullptr ? least_resident_blocks(*grid_) : 0;
     out_.line("extern \"C\" __global__ void __launch_bounds__({}{})", launch_.threads,
-              grid_ != nullptr && !grid_->dots.empty() ? ", 1" : "");
+              blocks > 0 ? fmt::format(", {}", blocks) : "");
     out_.open("{}(const __grid_constant__ {} arguments)", launch_.function, arguments_type());
     if (launch_.starts_early) out_.line("await_earlier_kernel();");
     if (launch_.takes_checking) stop_after_failure();

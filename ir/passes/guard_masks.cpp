@@ -47,6 +47,8 @@ class MaskGuard {
 
  private:
   static constexpr int deepest = 6;
+  /// The most that `columns_below` counts.
+  static constexpr int widest = 1 << 16;
 
   /// A conjunction, as the terms that ranges can decide, whether they hold throughout, and the
   /// rest.
@@ -74,7 +76,8 @@ class MaskGuard {
   Value by_columns(Value mask, Builder& builder, int depth) {
     const Definitions::Definition& made = analysis_.definitions()[mask];
     const std::vector<Value>& in = made.operands;
-    if (!is_gpu_ || kernel_.shape(mask).columns == 1 || depth > deepest) return mask;
+    const int columns = kernel_.shape(mask).columns;
+    if (!is_gpu_ || columns == 1 || columns > widest || depth > deepest) return mask;
     if (made.code == Opcode::logical_and || made.code == Opcode::logical_or) {
       return builder.apply(made.code, {by_columns(in[0], builder, depth + 1),
                                        by_columns(in[1], builder, depth + 1)});

@@ -164,10 +164,12 @@ class ShapeInference {
     for (std::size_t i = 0; i < grid.knobs.size(); ++i) {
       const Knob knob = grid.knobs[i];
       const int setting =
-          constant(grid, grid.operands[rank + i], fmt::format("'{}'", name_of(knob)), 0, 16);
+          constant(grid, grid.operands[rank + i], fmt::format("'{}'", name_of(knob)), 0,
+                   knob == Knob::blocks ? most_blocks : 16);
       switch (knob) {
         case Knob::warps: grid.schedule.warps = setting; break;
         case Knob::stages: grid.schedule.stages = setting; break;
+        case Knob::blocks: grid.schedule.blocks = setting; break;
         case Knob::overlap: grid.schedule.overlap = setting != 0; break;
         case Knob::ping_pong: grid.schedule.ping_pong = setting != 0; break;
         case Knob::persistent: grid.schedule.persistent = setting != 0; break;

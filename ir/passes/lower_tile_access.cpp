@@ -97,7 +97,7 @@ class TileLowering {
   }
 
   /// Whether only the last index changes in that direction, and by one.
-  [[nodiscard]] bool is_adjacent(AxisFacts IndexFacts::* along) const {
+  [[nodiscard]] bool is_adjacent(AxisFacts IndexFacts::*along) const {
     const auto is_level = [&](const AxisAccess& axis) {
       return axis.repeats || (analysis_[axis.index].*along).is(0);
     };
@@ -131,6 +131,25 @@ class TileLowering {
     return length;
   }
 
+  /// Whether the mask keeps one range of the columns of each row that lie inside the tensor.
+  [[nodiscard]] bool keeps_range(Value mask, int depth) const {
+    constexpr int deepest = 6;
+    if (kernel_.shape(mask).columns == 1) return true;
+    const Definitions::Definition& made = analysis_.definitions()[mask];
+    if (made.code == Opcode::logical_and && depth < deepest) {
+      return std::ranges::all_of(made.operands,
+                                 [&](Value term) { return keeps_range(term, depth + 1); });
+    }
+    const auto is_linear = [&](Value side) {
+      const IndexFacts facts = analysis_[side];
+      return is_integer(kernel_.dtype(side)) && facts.across.length == 0 &&
+             (facts.across.step == 0 || !facts.may_wrap ||
+              analysis_.uncast(side) == axes_.back().index);
+    };
+    return (made.code == Opcode::less || made.code == Opcode::less_equal) &&
+           std::ranges::all_of(made.operands, is_linear);
+  }
+
   [[nodiscard]] Obstacle find_obstacle(const Specialization::Argument& layout) const {
     if (!has_adjacent_groups()) return Obstacle::scattered;
     if (!layout.is_aligned) return Obstacle::layout;
@@ -145,6 +164,9 @@ class TileLowering {
     AccessPattern pattern{.obstacle = find_obstacle(layout)};
     if (pattern.obstacle == Obstacle::none) pattern.vector = vector();
     pattern.has_adjacent_columns = layout.has_unit_stride && is_adjacent(&IndexFacts::across);
+    pattern.has_column_range =
+        pattern.has_adjacent_columns && axes_.back().may_repeat == no_value &&
+        std::ranges::all_of(conditions(), [&](Value where) { return keeps_range(where, 0); });
     pattern.has_adjacent_rows = layout.has_unit_stride && is_adjacent(&IndexFacts::down);
     pattern.equal_columns = static_cast<int>(std::gcd(
         std::gcd(level_columns(indices_of(op_)), level_columns(conditions())), shape.columns));

@@ -70,6 +70,16 @@ TEST_CASE_METHOD(EditedPlan, "a launch with clusters has a whole number of them"
   CHECK(mock.record().occupancy_queries == 0);
 }
 
+TEST_CASE_METHOD(EditedPlan, "a launch whose items are spread has a cluster for each", "[mock]") {
+  if (const std::string why = why_no_nvrtc(); !why.empty()) SKIP_TEST(why);
+  const Kernel kernel = kernel_with(DType::f32, [&](codegen::Plan& plan) {
+    plan.launches.at(0).cluster_size = plan.launches.at(0).blocks_of_item = 4;
+    plan.launches.at(0).is_persistent = false;
+  });
+  CHECK(blocks_for(kernel, 1001) == 4004);
+  CHECK(mock.record().launches.back().cluster_size == 4);
+}
+
 TEST_CASE_METHOD(EditedPlan, "a persistent launch has the clusters that fit, asked once a device",
                  "[mock]") {
   if (const std::string why = why_no_nvrtc(); !why.empty()) SKIP_TEST(why);

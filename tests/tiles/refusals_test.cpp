@@ -152,9 +152,9 @@ TEST_CASE("shapes that do not fit are reported at their line") {
 TEST_CASE("a tile's size must be a constant in range") {
   check_diagnostic("y[row_index(n), 0] = 1",
                    "a tile's size must be known when the kernel is compiled");
-  check_diagnostic("y[row_index(0), 0] = 1", "a tile's size must lie from 1 to 65536, but is 0");
-  check_diagnostic("y[row_index(512), column_index(512)] = 1",
-                   "a tile of 512 x 512 has more than 65536 elements");
+  check_diagnostic("y[row_index(0), 0] = 1", "a tile's size must lie from 1 to 262144, but is 0");
+  check_diagnostic("y[row_index(1024), column_index(512)] = 1",
+                   "a tile of 1024 x 512 has more than 262144 elements");
 }
 
 TEST_CASE("a schedule's mistakes are reported at their line") {

@@ -35,6 +35,11 @@ void Warp::check_pattern(const Op& op, const Frame& frame, const Tile& inside, c
     const auto shares = [&](int group) { return column / group == frame.column(left) / group; };
     if (shares(pattern.vector) || (is_whole && pattern.has_adjacent_columns))
       require(lies_at(column - frame.column(left)), i, "have adjacent columns");
+    if (pattern.has_column_range && mask[i] != 0) {
+      const Index first{i.row, 0, i.lane};
+      require(mask[first] == 0 || (mask[left] != 0 && lies_at(column - frame.column(left))), i,
+              "keep one range of adjacent columns");
+    }
     if (op.code == Opcode::read && shares(pattern.equal_columns))
       require(lies_at(0), i, "have equal columns");
   });

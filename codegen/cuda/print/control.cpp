@@ -106,6 +106,10 @@ void Printer::print_role(const Op& region) {
     // The remainder changes nothing, but shows NVRTC which bits of an element's index are its
     // slot's. It then keeps more indices in registers than three groups can spare.
     out_.line("int thread = (threadIdx.x - 128){};", grid_.groups() < 3 ? " % 256" : "");
+  } else if (grid_.blocks > 1) {
+    out_.line("const int thread = blockIdx.x % {0} * {1} + threadIdx.x % {1};", grid_.blocks,
+              grid_.threads());
+    out_.line("Cluster<{}, {}> cluster;", grid_.warps(), grid_.blocks);
   } else {
     out_.line("const int thread = threadIdx.x;");
   }
@@ -114,6 +118,11 @@ void Printer::print_role(const Op& region) {
   for (std::size_t i = 0; i < grid_.layouts.size(); ++i) {
     const Layout& layout = grid_.layouts[i];
     if (layout.threads > threads()) continue;
+    if (layout.run > 0) {
+      out_.line("RunLayout<{}, {}, {}, {}> layout{}{{thread}};", layout.threads, layout.across,
+                layout.vector, layout.run, i);
+      continue;
+    }
     out_.line("{}<{}, {}{}> layout{}{{thread{}}};", layout.is_mma() ? "MmaLayout" : "BlockedLayout",
               layout.threads, layout.across,
               layout.is_mma() ? "" : fmt::format(", {}", layout.vector), i,
@@ -186,7 +195,9 @@ void Printer::print(const Op& op) {
                        grid_.buffer_of(op.operands[0]).is_shared_by_cluster ? "_in_cluster" : "",
                        first());
     case Opcode::fence: return out_.line("fence_async();");
-    case Opcode::barrier: return out_.line("sync_threads<{}>();", threads());
+    case Opcode::barrier:
+      if (grid_.blocks > 1) return out_.line("cluster.sync();");
+      return out_.line("sync_threads<{}>();", threads());
     case Opcode::commit_copies: return out_.line("commit_copies();");
     case Opcode::wait_copies: return out_.line("wait_copies<{}>();", op.attributes.number);
     case Opcode::wait_stores: return out_.line("wait_stores<{}>();", op.attributes.flag);
@@ -224,7 +235,8 @@ void Printer::print_programs(const Op& op) {
     out_.open("for (u32 {0} = blockIdx.x; {0} < u32({1});)", program, code_.text(op.operands[0]));
   } else {
     out_.open();
-    out_.line("const u32 {} = blockIdx.x;", program);
+    out_.line("const u32 {} = blockIdx.x{};", program,
+              grid_.blocks > 1 ? fmt::format(" / {}", grid_.blocks) : "");
   }
   if (role_ == consumers && grid_.is_persistent()) renew_thread();
   print_block(op.blocks[0]);

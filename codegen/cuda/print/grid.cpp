@@ -48,7 +48,8 @@ void describe_launch(const Grid& grid, Plan& plan, Launch& launch) {
   launch.threads = grid.threads();
   launch.local_bytes = grid.shared_bytes;
   launch.is_persistent = grid.is_persistent();
-  launch.cluster_size = grid.cluster;
+  launch.cluster_size = grid.cluster * grid.blocks;
+  launch.blocks_of_item = grid.blocks;
   launch.has_counter = grid.is_balanced();
   launch.starts_early = grid.features.has_dependent_launch;
   if (launch.has_counter) launch.member.push_back(word_for(Kind::counter, launch.number));
@@ -75,6 +76,9 @@ void describe_launch(const Grid& grid, Plan& plan, Launch& launch) {
 std::vector<std::string_view> headers_of(const Grid& grid) {
   const auto is_synchronous = [](const Dot& dot) { return !dot.instruction->is_async; };
   std::vector<std::string_view> headers{"tiles.cuh", "shared_memory.cuh"};
+  if (grid.blocks > 1) headers.emplace_back("cluster.cuh");
+  if (std::ranges::any_of(grid.layouts, [](const Layout& layout) { return layout.run > 0; }))
+    headers.emplace_back("unaligned.cuh");
   if (!grid.long_sums.empty()) headers.emplace_back("long_sums.cuh");
   if (std::ranges::any_of(grid.dots, is_synchronous)) headers.emplace_back("mma_sync.cuh");
   if (grid.has_async_dots()) headers.emplace_back("hopper.cuh");

@@ -102,6 +102,15 @@ class Printer {
   [[nodiscard]] bool needs_no_column_slot(Value value) const;
   void print_wide_write(const Op& op);
 
+  // unaligned.cpp
+  [[nodiscard]] bool moves_runs(const Op& op) const;
+  /// Calls `function` of device/unaligned.cuh for this warp's run of one row.
+  void print_run(const Op& op, std::string_view function, const std::string& values);
+  void read_runs(const std::string& name, const Op& op);
+  void write_runs(const Op& op);
+  [[nodiscard]] bool cuts_runs(const Op& op) const;
+  void print_cut(const std::string& name, const Op& select);
+
   // shared_memory.cpp
   [[nodiscard]] std::string buffer_name(Value tile) const;
   /// Where an element of a slot lies in shared memory.

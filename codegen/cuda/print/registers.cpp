@@ -183,6 +183,7 @@ void Printer::fill(const std::string& target, const Op& op, Value value) {
 void Printer::print_pointwise(const Op& op) {
   const std::string name = declare_result(op);
   const Shape shape = kernel_.shape(op.result());
+  if (cuts_runs(op)) return print_cut(name, op);
   const bool packs = grid_.storage(op.result()) == Storage::packed;
   for_elements(op.attributes.layout, shape, packs ? 2 : 1, [&](Element& element) {
     const std::string value =
@@ -230,6 +231,7 @@ void Printer::print_combine(const Op& op) {
     out_.line("combine_lanes<{}, {}>({}, {});", group.low_lane, group.high_lane, name, how);
   }
   if (op.attributes.buffer < 0) return;
+  if (grid_.blocks > 1) return out_.line("cluster.combine({}, {});", name, how);
   out_.line("combine_warps<{}, {}, {}, {}, {}>({}, thread, {}, {});", group.low_lane,
             group.high_lane, group.warp_stride, group.warps, threads(), name,
             grid_.buffers[op.attributes.buffer].offset, how);

@@ -19,10 +19,10 @@ void Printer::find_streamed(const Block& block, const std::vector<int>& uses) {
   for (const Op& op : block.ops) {
     for (const Block& inner : op.blocks) find_streamed(inner, uses);
     if (op.code == Opcode::read && uses[op.result()] == 1 &&
-        grid_.slots(op.result()) >= least_slots)
+        grid_.slots(op.result()) >= least_slots && !moves_runs(op))
       reads.insert(op.result());
     if (op.code == Opcode::write && op.attributes.layout >= 0 &&
-        grid_.slots(op.operands.back()) >= least_slots) {
+        grid_.slots(op.operands.back()) >= least_slots && !moves_runs(op)) {
       for (const Value leaf : leaves_of(op.operands.back())) {
         if (reads.contains(leaf) && kernel_.shape(leaf) == grid_.extent_of(op))
           streamed_[leaf] = &op;
@@ -38,6 +38,7 @@ void Printer::find_streamed(const Block& block, const std::vector<int>& uses) {
 void Printer::print_read(const Op& op) {
   const std::string name = declare_result(op);
   if (streamed_.contains(op.result())) return;
+  if (moves_runs(op)) return read_runs(name, op);
   const Value is_whole = ir::TileAccess(op).is_whole();
   if (is_constant(definitions_, is_whole, 0)) return read_into(name, op, true);
   const bool has_pairs = reads_pairs(op);
@@ -81,7 +82,7 @@ void Printer::read_into(const std::string& name, const Op& op, bool is_masked) {
   const Layout& layout = grid_.layouts[number];
   const Shape shape = kernel_.shape(op.result());
   const int lanes = layout.is_mma() ? 4 : layout.across;
-  const bool repeats_in_each_lane = !layout.is_transposed &&
+  const bool repeats_in_each_lane = !layout.is_transposed && layout.run == 0 &&
                                     (!layout.is_mma() || layout.across == 1) &&
                                     op.pattern.equal_columns % (lanes * layout.vector) == 0;
   const int repeats = repeats_in_each_lane ? op.pattern.equal_columns / lanes : 1;
@@ -124,6 +125,7 @@ bool Printer::needs_no_column_slot(Value value) const {
 
 void Printer::print_write(const Op& op) {
   constexpr int part = 16;
+  if (moves_runs(op)) return write_runs(op);
   if (!op.results.empty()) declare_result(op);
   std::vector<const Op*> reads;
   for (const auto& [tile, write] : streamed_) {

@@ -48,6 +48,9 @@ class LayoutAssigner {
     /// Atomic adds are fastest when a warp's addresses are adjacent, which bounds the vector.
     int most_vector = 16;
     bool touches_tensors = false;
+    bool reduces_rows = false;
+    /// Whether some access moves aligned vectors, shifted ones, or adjacent elements one by one.
+    bool moves_vectors = false, moves_runs = false, moves_elements = false;
   };
 
   Class& class_of(Value value) {
@@ -65,7 +68,11 @@ class LayoutAssigner {
          std::max(a.layout, b.layout),
          std::max(a.vector, b.vector),
          std::min(a.most_vector, b.most_vector),
-         a.touches_tensors || b.touches_tensors};
+         a.touches_tensors || b.touches_tensors,
+         a.reduces_rows || b.reduces_rows,
+         a.moves_vectors || b.moves_vectors,
+         a.moves_runs || b.moves_runs,
+         a.moves_elements || b.moves_elements};
     b.parent = a.parent;
   }
 
@@ -98,6 +105,7 @@ class LayoutAssigner {
     own.layout = std::max(own.layout, op.attributes.layout);
     if (op.code == Opcode::dot) return link(node, op.operands[2]);
     if (op.code == Opcode::transpose) return;
+    own.reduces_rows |= is_row_reduction(op.code);
     // A gather can stay in registers only in its source's layout. That may not suit a larger
     // result, so the source follows such a result only where a dot has fixed its layout.
     const bool outgrows =
@@ -108,8 +116,18 @@ class LayoutAssigner {
       outgrown_.emplace_back(node, op.operands[0]);
     if (op.code == Opcode::load_shared)
       own.vector = std::max(own.vector, 16 / static_cast<int>(size_of(grid_.kernel.dtype(node))));
-    if (op.code != Opcode::read && op.code != Opcode::write) return;
+    if (op.code == Opcode::read || op.code == Opcode::write) survey_access(op, own);
+  }
+
+  void survey_access(const Op& op, Class& own) const {
     own.vector = std::max(own.vector, op.pattern.vector);
+    own.moves_vectors |= op.pattern.vector > 1;
+    own.moves_elements |= op.pattern.has_adjacent_columns && op.pattern.vector == 1;
+    if (grid_.wants_realigning(op)) {
+      const DType dtype = grid_.kernel.parameters[op.parameter].type.dtype;
+      own.vector = std::max(own.vector, 16 / static_cast<int>(size_of(dtype)));
+      own.moves_vectors = own.moves_runs = true;
+    }
     own.touches_tensors |= grid_.extent_of(op).is_matrix();
     if (op.is_atomic && grid_.extent_of(op).columns > 1) {
       own.most_vector = grid_.can_add_vectors(op) ? op.pattern.vector : 1;
@@ -126,11 +144,24 @@ class LayoutAssigner {
 
   int layout_of(Value node) {
     Class& own = class_of(node);
-    if (own.layout < 0) {
-      own.layout = grid_.add(
-          blocked_layout(32 * grid_.warps(), own.largest, std::min(own.vector, own.most_vector)));
-    }
+    if (own.layout < 0) own.layout = grid_.add(blocked_layout_for(own));
     return own.layout;
+  }
+
+  [[nodiscard]] Layout blocked_layout_for(const Class& own) const {
+    const int threads = 32 * grid_.warps();
+    const int vector = std::min(own.vector, own.most_vector);
+    if (!grid_.dots.empty()) return blocked_layout(threads, own.largest, vector);
+    // Single elements coalesce only if neighbouring lanes have neighbouring ones.
+    Layout layout =
+        blocked_layout(threads, own.largest, own.moves_elements && !own.moves_vectors ? 1 : vector);
+    // A row that stays in one warp is reduced with no barrier.
+    const bool prefers_few_warps = (own.reduces_rows || own.moves_runs) && grid_.blocks == 1;
+    while (prefers_few_warps && layout.across > 32 && 2 * layout.row_period() <= own.largest.rows)
+      layout.across /= 2;
+    if (own.moves_runs && layout.across >= 32)
+      layout.run = ceil_div(own.largest.columns, layout.across * layout.vector);
+    return layout;
   }
 
   Grid& grid_;

@@ -110,7 +110,8 @@ GridReport report_on(const Grid& grid) {
   });
   for (const Role& role : grid.roles)
     report.roles.push_back(
-        fmt::format("{}: {} warp{}", role.name, role.warps, role.warps == 1 ? "" : "s"));
+        fmt::format("{}: {} warp{}{}", role.name, role.warps, role.warps == 1 ? "" : "s",
+                    grid.blocks > 1 ? fmt::format(" in a cluster of {} blocks", grid.blocks) : ""));
   if (means.empty()) means.emplace_back("plain loads and stores");
   const std::string_view last = means.back();
   means.pop_back();

@@ -51,6 +51,20 @@ bool Grid::can_add_vectors(const Op& write) const {
   return features.has_vector_atomics && only_adds_f32(write);
 }
 
+bool Grid::can_realign(const Op& access) const {
+  const DType dtype = kernel.parameters[access.parameter].type.dtype;
+  return access.pattern.has_column_range && access.pattern.vector == 1 && !access.is_atomic &&
+         dtype != DType::boolean && size_of(dtype) <= 4;
+}
+
+bool Grid::wants_realigning(const Op& access) const {
+  // A shorter row is mostly ends, and a warp's loads of wider elements fill a line as they are.
+  constexpr int least_columns = 512;
+  return can_realign(access) && extent_of(access).columns >= least_columns &&
+         size_of(kernel.parameters[access.parameter].type.dtype) < 4 &&
+         !contains(kernel.body.ops.back(), is_dot);
+}
+
 int Grid::slots(ir::Value value) const {
   if (!is_in_registers(value)) return 0;
   const Layout& layout = layout_of(value);

@@ -54,6 +54,8 @@
 
 namespace kiln::codegen::cuda {
 
+inline constexpr int usual_warps = 8;
+
 /// An index into Grid::roles.
 enum RoleNumber : std::uint8_t { consumers, loader, gatherers };
 
@@ -173,6 +175,8 @@ struct Grid {
   std::vector<LongSum> long_sums;
   /// The blocks that run together.
   int cluster = 1;
+  /// The blocks that share each program. The warps of its role are those of them all.
+  int blocks = 1;
   int shared_bytes = 0;
   std::vector<Remark> remarks;
 
@@ -185,8 +189,8 @@ struct Grid {
   [[nodiscard]] bool has_producer() const { return roles.size() > 1; }
   [[nodiscard]] bool is_persistent() const { return has_producer() && schedule.persistent; }
   [[nodiscard]] bool is_balanced() const { return is_persistent() && schedule.balanced == true; }
-  /// The producers have a warp group to themselves.
-  [[nodiscard]] int threads() const { return 32 * warps() + (has_producer() ? 128 : 0); }
+  /// Of one block. The producers have a warp group to themselves.
+  [[nodiscard]] int threads() const { return 32 * warps() / blocks + (has_producer() ? 128 : 0); }
   /// The warps that must release a slot of the ring.
   [[nodiscard]] int readers_of(const Buffer& ring) const;
 
@@ -211,6 +215,10 @@ struct Grid {
   [[nodiscard]] bool only_adds_f32(const ir::Op& write) const;
   /// Whether an atomic write can add several elements at once.
   [[nodiscard]] bool can_add_vectors(const ir::Op& write) const;
+  /// Whether an access to unaligned rows can move aligned vectors, and shift them between lanes.
+  [[nodiscard]] bool can_realign(const ir::Op& access) const;
+  /// Whether that is worth a layout of its own.
+  [[nodiscard]] bool wants_realigning(const ir::Op& access) const;
   /// The registers that each thread needs for the value, if it is in registers.
   [[nodiscard]] int slots(ir::Value value) const;
   /// The shape that an operation on tiles goes over.

@@ -10,7 +10,8 @@ namespace kiln::codegen::cuda {
 
 ir::Shape Layout::padded(ir::Shape shape) const {
   return {round_up(shape.rows, row_period()),
-          is_mma() ? warp_columns(shape) * across : round_up(shape.columns, across * vector)};
+          is_mma() ? warp_columns(shape) * across
+                   : round_up(shape.columns, across * vector * std::max(run, 1))};
 }
 
 int Layout::row_slots(ir::Shape shape) const {
@@ -29,6 +30,10 @@ int Layout::row(int thread, int slot) const {
 
 int Layout::column(int thread, int slot, ir::Shape shape) const {
   thread %= threads;
+  if (run > 0) {
+    const int warp = slot / vector / run * across / 32 + thread % across / 32;
+    return ((warp * run + slot / vector % run) * 32 + thread % 32) * vector + slot % vector;
+  }
   if (!is_mma()) return (slot / vector * across + thread % across) * vector + slot % vector;
   return thread / 32 / warps_down() * warp_columns(shape) + slot / 2 * 8 + thread % 4 * 2 +
          slot % 2;
@@ -47,7 +52,8 @@ std::string Layout::describe() const {
   if (is_mma())
     return fmt::format("mma{}, {} x {} warps", is_transposed ? " transposed" : "", warps_down(),
                        across);
-  return fmt::format("blocked, {} x {} threads, vectors of {}", threads / across, across, vector);
+  return fmt::format("blocked, {} x {} threads, vectors of {}{}", threads / across, across, vector,
+                     run > 0 ? fmt::format(" in runs of {}", run) : "");
 }
 
 Layout blocked_layout(int threads, ir::Shape shape, int vector) {

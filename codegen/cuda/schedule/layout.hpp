@@ -36,6 +36,9 @@ struct Layout {
   int vector = 2;
   /// Whether all of that describes the tile's transpose.
   bool is_transposed = false;
+  /// If positive, a warp of a blocked layout takes this many vectors for each lane before the next
+  /// warp's columns begin. Its part of a row is then one run, with only two ends to align.
+  int run = 0;
 
   [[nodiscard]] bool is_mma() const { return kind == Kind::mma; }
   /// The tile's shape as the layout sees it. The functions below take such a shape.
@@ -55,7 +58,7 @@ struct Layout {
   [[nodiscard]] int column_slots(ir::Shape shape) const;
   [[nodiscard]] int slots(ir::Shape shape) const { return row_slots(shape) * column_slots(shape); }
 
-  /// As `BlockedLayout` and `MmaLayout` in device/tiles.cuh have them.
+  /// As `BlockedLayout`, `MmaLayout` and `RunLayout` in device/ have them.
   [[nodiscard]] int row(int thread, int slot) const;
   [[nodiscard]] int column(int thread, int slot, ir::Shape shape) const;
 

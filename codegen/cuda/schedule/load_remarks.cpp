@@ -10,7 +10,7 @@ void remark_on_vectors(Grid& grid, const ir::Op& access, bool feeds_dot) {
   using Obstacle = ir::AccessPattern::Obstacle;
   const ir::Shape shape = shape_of_access(grid.kernel, access);
   if (access.pattern.obstacle == Obstacle::none || shape.columns == 1 ||
-      access.pattern.equal_columns > 1) {
+      access.pattern.equal_columns > 1 || grid.wants_realigning(access)) {
     return;
   }
   const ir::Parameter& tensor = grid.kernel.parameters[access.parameter];

@@ -4,9 +4,12 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
+#include <string>
 #include <utility>
 
 #include "codegen/cuda/schedule/passes.hpp"
+#include "codegen/cuda/schedule/spread.hpp"
 
 namespace kiln::codegen::cuda {
 namespace {
@@ -102,10 +105,8 @@ std::vector<Budget> budgets_for(int stages) {
   return budgets;
 }
 
-}  // namespace
-
-Grid schedule(const ir::Program& program, const ir::Stage& stage, const PassObserver& observe) {
-  const Grid start = select_instructions(grid_of(program, stage));
+Grid run_passes(Grid start, const ir::Program& program, const PassObserver& observe) {
+  start = select_instructions(std::move(start));
   if (observe) observe("select_instructions", start);
   const int asked = start.schedule.stages;
   int least_bytes = 0;
@@ -138,6 +139,22 @@ Grid schedule(const ir::Program& program, const ir::Stage& stage, const PassObse
                        program.sm, program.shared_bytes),
            "use smaller tiles, above all in 'dot' and 'transpose'; target_shared_bytes() tells how "
            "much there is");
+}
+
+}  // namespace
+
+Grid schedule(const ir::Program& program, const ir::Stage& stage, const PassObserver& observe) {
+  Grid grid = grid_of(program, stage);
+  if (const int blocks = blocks_wanted(grid); blocks > 1) {
+    Grid spread = grid;
+    spread.blocks = blocks;
+    spread = run_passes(std::move(spread), program, observe);
+    const std::optional<std::string> obstacle = why_not_spread(spread);
+    if (!obstacle) return spread;
+    grid.remark(grid.location,
+                fmt::format("each program runs on one block, and not {}: {}", blocks, *obstacle));
+  }
+  return run_passes(std::move(grid), program, observe);
 }
 
 }  // namespace kiln::codegen::cuda

@@ -12,21 +12,19 @@
 namespace kiln::codegen::cuda {
 namespace {
 
-constexpr int usual_warps = 8;
-
 int warps_without_dots(const Grid& grid) {
   Shape largest;
   int vector = 4;
   walk(grid.program(), [&](const Op& op) {
     if (op.code != Opcode::read && op.code != Opcode::write) return;
     largest = largest | shape_of_access(grid.kernel, op);
-    vector = std::max(vector, op.pattern.vector);
+    vector = std::max(vector, grid.wants_realigning(op) ? 8 : op.pattern.vector);
   });
   const auto threads = std::bit_ceil<unsigned>(ceil_div(largest.columns, vector)) *
                        std::bit_ceil<unsigned>(largest.rows);
   // A thread with up to four vectors has more loads in flight, and fewer partners in a reduction.
   const int most = threads > 4 * 32 * (usual_warps / 2) ? usual_warps : usual_warps / 2;
-  return std::clamp(static_cast<int>(threads) / 32, 1, most);
+  return std::clamp(static_cast<int>(threads) / 32 / grid.blocks, 1, most);
 }
 
 /// A warp for each band of the largest result, and more where registers or wgmma want them.
@@ -155,7 +153,8 @@ class DotSelector {
 }  // namespace
 
 Grid select_instructions(Grid grid) {
-  grid.roles = {{"consumers", grid.schedule.warps > 0 ? grid.schedule.warps : choose_warps(grid)}};
+  const int warps = grid.schedule.warps > 0 ? grid.schedule.warps : choose_warps(grid);
+  grid.roles = {{"consumers", warps * grid.blocks}};
   const Addressing addressing(grid);
   for (Value value = 0; value < grid.kernel.values.size(); ++value) {
     if (!addressing.is_formula(value)) grid.kernel.values[value].storage = Storage::registers;

@@ -127,8 +127,9 @@ class ShufflePlanner {
       lane_ = modulo(digits(modulo(row, layout_.row_period()), layout_.across,
                             modulo(vectors, layout_.across)),
                      32);
-      column_slot =
-          digits(over(vectors, layout_.across), layout_.vector, modulo(column, layout_.vector));
+      const Value own =
+          layout_.run > 0 ? modulo(over(vectors, 32), layout_.run) : over(vectors, layout_.across);
+      column_slot = digits(own, layout_.vector, modulo(column, layout_.vector));
     }
     lane_ = b_.cast(lane_, DType::i32);
     slot_ = b_.cast(digits(row_slot, layout_.column_slots(source_), column_slot), DType::i32);

@@ -71,7 +71,7 @@ CUtensorMapDataType element_type(DType dtype) {
 }
 
 std::int64_t blocks_of(const codegen::Launch& launch, const std::uint64_t* record) {
-  return launch.is_parallel() ? chunks_of(launch, record) : 1;
+  return launch.is_parallel() ? chunks_of(launch, record) * launch.blocks_of_item : 1;
 }
 
 CUlaunchAttribute cluster_attribute(const codegen::Launch& launch) {
