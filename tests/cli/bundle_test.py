@@ -24,7 +24,7 @@ def test_equal_requests_give_equal_bytes(kiln):
     (kiln.folder / "far away").mkdir()
     kiln.write("scale.kiln", SCALE)
     kiln.write("far away/renamed.kiln", SCALE)
-    kiln.write("one", "scale.kiln T=f32|f16\nsoftmax T=f32\n")
+    kiln.write("one", "scale.kiln T=f32|f16\nsoftmax T=f32 width=64\n")
     kiln.write(
         "far away/two", "softmax x=f32[3,64]\nrenamed.kiln x=half\n'renamed.kiln':scale T=f32"
     )

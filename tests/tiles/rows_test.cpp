@@ -240,7 +240,7 @@ TEST_CASE("unaligned rows are read and written from any start, up to any end", "
 
 TEST_CASE("the blocks of a cluster reduce in a loop, and see each other's stores", "[rows]") {
   const std::string text = R"(
-      kernel k<T: number>(x: inout T[m, n]) {
+      kernel k<T: i16 | f32 | f64>(x: inout T[m, n]) {
         grid row in m schedule blocks = 4, warps = 2 {
           let c = column_index(2048)
           var values = x[row, c]
