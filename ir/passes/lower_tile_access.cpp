@@ -150,6 +150,15 @@ class TileLowering {
            std::ranges::all_of(made.operands, is_linear);
   }
 
+  [[nodiscard]] bool has_column_range() const {
+    const AxisAccess& last = axes_.back();
+    // A narrower index could wrap all the way round within one tile.
+    const bool may_return =
+        analysis_[last.index].may_wrap && size_of(kernel_.dtype(last.index)) < 4;
+    return !may_return && last.may_repeat == no_value &&
+           std::ranges::all_of(conditions(), [&](Value where) { return keeps_range(where, 0); });
+  }
+
   [[nodiscard]] Obstacle find_obstacle(const Specialization::Argument& layout) const {
     if (!has_adjacent_groups()) return Obstacle::scattered;
     if (!layout.is_aligned) return Obstacle::layout;
@@ -164,9 +173,7 @@ class TileLowering {
     AccessPattern pattern{.obstacle = find_obstacle(layout)};
     if (pattern.obstacle == Obstacle::none) pattern.vector = vector();
     pattern.has_adjacent_columns = layout.has_unit_stride && is_adjacent(&IndexFacts::across);
-    pattern.has_column_range =
-        pattern.has_adjacent_columns && axes_.back().may_repeat == no_value &&
-        std::ranges::all_of(conditions(), [&](Value where) { return keeps_range(where, 0); });
+    pattern.has_column_range = pattern.has_adjacent_columns && has_column_range();
     pattern.has_adjacent_rows = layout.has_unit_stride && is_adjacent(&IndexFacts::down);
     pattern.equal_columns = static_cast<int>(std::gcd(
         std::gcd(level_columns(indices_of(op_)), level_columns(conditions())), shape.columns));

@@ -300,8 +300,10 @@ TEST_CASE("a long row that starts anywhere is moved in runs, if its mask is a ra
   const Scheduled shifted(on_tile(1, 4096, "y[r, c] = x[r, start + c where c < start]"));
   CHECK(shifted.report().layouts.at(0) == "blocked, 1 x 128 threads, vectors of 8 in runs of 4");
   CHECK(shifted.remarks() == "");
-  CHECK_THAT(Scheduled(on_tile(1, 4096, "y[r, c] = x[r, start + c where c != start]")).remarks(),
-             contains("'x' is loaded an element at a time"));
+  for (const char* line : {"y[r, c] = x[r, start + c where c != start]", "y[r, c] = x[r, i8(c)]"}) {
+    CHECK_THAT(Scheduled(on_tile(1, 4096, line)).remarks(),
+               contains("'x' is loaded an element at a time"));
+  }
 }
 
 }  // namespace

@@ -3,7 +3,8 @@
 // and the next lane's.
 //
 // `is_inside(column)` must hold for one range of columns. If that has the run's first, it need only
-// be asked at the ends of each chunk. Any other run goes an element at a time.
+// be asked at the ends of each chunk. If it has the row's first instead, it ends before the run.
+// Any other run goes an element at a time.
 
 // A blocked layout with a `run`: see schedule/layout.hpp.
 template <int threads, int across, int vector, int run>
@@ -95,7 +96,7 @@ INLINE void read_run(T* to, const char* base, i64 offset, int first, Mask is_ins
       UNROLL for (int w = 0; w < 4; ++w) own.words[chunk][w] &=
           __funnelshift_lc(~0u, 0, maximum(bits - 32 * w, 0));
     }
-  } else {
+  } else if (!is_inside(0)) {
     UNROLL for (int chunk = 0; chunk < chunks; ++chunk) {
       UNROLL for (int i = 0; i < in_chunk; ++i) {
         const int column = own.column(chunk) + i;
@@ -139,7 +140,7 @@ INLINE void write_run(const V (&values)[count], char* base, i64 offset, int firs
                          is_whole, own.words[chunk]);
       if (!is_whole && is_inside(first + column)) write_elements(chunk, column, end);
     }
-  } else {
+  } else if (!is_inside(0)) {
     UNROLL for (int chunk = 0; chunk < chunks; ++chunk)
         write_elements(chunk, own.column(chunk), in_chunk);
   }
