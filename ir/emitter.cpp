@@ -7,7 +7,7 @@ namespace kiln::ir {
 Type wide(const Kernel& kernel, Type type) {
   const DTypeSet possible = kernel.possible_dtypes(type);
   if (!possible.contains(DType::f64)) return DType::f32;
-  type.is_widened |= (possible & halves) != DTypeSet{};
+  type.is_widened |= (possible & narrow_floats) != DTypeSet{};
   return type;
 }
 

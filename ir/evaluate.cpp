@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "ir/half.hpp"
+#include "ir/quarter.hpp"
 #include "kiln/detail/internal_error.hpp"
 
 namespace kiln::ir {
@@ -18,12 +19,15 @@ using Bits = std::uint64_t;
 template <typename T>
 concept Half = std::same_as<T, Float16> || std::same_as<T, BFloat16>;
 
-/// 16-bit floats come out as the f32 in which their arithmetic is done.
+template <typename T>
+concept Quarter = std::same_as<T, Float8<DType::f8e4m3>> || std::same_as<T, Float8<DType::f8e5m2>>;
+
+/// Narrow floats come out as the f32 in which their arithmetic is done.
 template <typename T>
 auto get(Bits bits) {
   T value{};
   std::memcpy(&value, &bits, sizeof value);
-  if constexpr (Half<T>) {
+  if constexpr (Half<T> || Quarter<T>) {
     return value.widen();
   } else {
     return value;
@@ -35,6 +39,8 @@ Bits put(From from) {
   T value{};
   if constexpr (Half<T>) {
     value = T::nearest(static_cast<float>(from));
+  } else if constexpr (Quarter<T>) {
+    value = T::nearest(static_cast<double>(from));
   } else {
     value = static_cast<T>(from);
   }
@@ -59,6 +65,8 @@ Evaluator with_type(DType dtype, Visitor visit) {
     case DType::bf16: return visit(BFloat16{});
     case DType::f32: return visit(float{});
     case DType::f64: return visit(double{});
+    case DType::f8e4m3: return visit(Float8<DType::f8e4m3>{});
+    case DType::f8e5m2: return visit(Float8<DType::f8e5m2>{});
   }
   return nullptr;
 }
@@ -125,8 +133,7 @@ Evaluator arithmetic(Opcode code) {
 }
 
 template <typename T>
-  requires(std::integral<T> && !std::same_as<T, bool>)
-Evaluator arithmetic(Opcode code) {
+requires(std::integral<T> && !std::same_as<T, bool>) Evaluator arithmetic(Opcode code) {
   constexpr int width = sizeof(T) * 8;
   switch (code) {
     KILN_RULE(negate, T, 0 - x);
@@ -152,8 +159,7 @@ Evaluator arithmetic(Opcode code) {
 }
 
 template <typename T>
-  requires(!std::integral<T>)
-Evaluator arithmetic(Opcode code) {
+requires(!std::integral<T>) Evaluator arithmetic(Opcode code) {
   switch (code) {
     KILN_RULE(negate, T, -a);
     KILN_RULE(add, T, a + b);

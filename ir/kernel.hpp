@@ -30,7 +30,7 @@ inline constexpr Value no_value = ~Value{0};
 struct Type {
   DType dtype = DType::boolean;
   int variable = -1;
-  /// The variable's dtype, but f32 in place of a 16-bit one. Only a derivative has such types.
+  /// The variable's dtype, but f32 in place of a narrower one. Only a derivative has such types.
   bool is_widened = false;
 
   Type() = default;
@@ -45,7 +45,7 @@ struct Type {
   /// The dtype in a call that gives each type variable one of `types`.
   [[nodiscard]] DType in(std::span<const DType> types) const {
     if (!is_variable()) return dtype;
-    return is_widened && halves.contains(types[variable]) ? DType::f32 : types[variable];
+    return is_widened && is_narrow_float(types[variable]) ? DType::f32 : types[variable];
   }
   friend bool operator==(Type, Type) = default;
 };

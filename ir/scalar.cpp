@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "ir/evaluate.hpp"
+#include "ir/quarter.hpp"
 
 namespace kiln::ir {
 namespace {
@@ -48,6 +49,12 @@ std::string DTypeSet::listing() const {
     result += name_of(member);
   }
   return result;
+}
+
+bool is_in_range(double value, DType dtype) {
+  if (is_quarter(dtype) && std::isfinite(value))
+    return std::abs(value) <= format_of(dtype).largest();
+  return std::isinf(Scalar::from_double(dtype, value).to_double()) == std::isinf(value);
 }
 
 std::optional<DType> dtype_named(std::string_view name) {

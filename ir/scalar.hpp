@@ -51,12 +51,20 @@ inline constexpr DTypeSet signed_integers{DType::i8, DType::i16, DType::i32, DTy
 inline constexpr DTypeSet unsigned_integers{DType::u8, DType::u16, DType::u32, DType::u64};
 inline constexpr DTypeSet integers = signed_integers | unsigned_integers;
 inline constexpr DTypeSet halves{DType::f16, DType::bf16};
+inline constexpr DTypeSet quarters{DType::f8e4m3, DType::f8e5m2};
+/// Their arithmetic is done in f32.
+inline constexpr DTypeSet narrow_floats = halves | quarters;
+/// The language's `float`. It leaves the 8-bit floats out, since few kernels make sense in them.
 inline constexpr DTypeSet floats = halves | DTypeSet{DType::f32, DType::f64};
-inline constexpr DTypeSet numbers = integers | floats;
+inline constexpr DTypeSet reals = floats | quarters;
+inline constexpr DTypeSet numbers = integers | reals;
 inline constexpr DTypeSet all_dtypes = numbers | booleans;
 
-constexpr bool is_float(DType dtype) { return floats.contains(dtype); }
+/// Of any width, 8 bits included.
+constexpr bool is_float(DType dtype) { return reals.contains(dtype); }
 constexpr bool is_half(DType dtype) { return halves.contains(dtype); }
+constexpr bool is_quarter(DType dtype) { return quarters.contains(dtype); }
+constexpr bool is_narrow_float(DType dtype) { return narrow_floats.contains(dtype); }
 constexpr bool is_integer(DType dtype) { return integers.contains(dtype); }
 constexpr bool is_signed(DType dtype) { return signed_integers.contains(dtype); }
 constexpr int bits_of(DType dtype) { return static_cast<int>(size_of(dtype)) * 8; }
@@ -71,6 +79,9 @@ constexpr WideInt highest(DType dtype) {
 constexpr bool fits(WideInt value, DType dtype) {
   return lowest(dtype) <= value && value <= highest(dtype);
 }
+
+/// Whether a cast to the float dtype would do no more than round: neither overflow nor saturate.
+bool is_in_range(double value, DType dtype);
 
 std::optional<DType> dtype_named(std::string_view name);
 /// A dtype's name, or "float", "int", "number" or "any".

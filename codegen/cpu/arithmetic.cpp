@@ -1,6 +1,7 @@
 #include "codegen/cpu/arithmetic.hpp"
 
 #include "codegen/cpu/approximate.hpp"
+#include "codegen/cpu/quarters.hpp"
 #include "kiln/detail/internal_error.hpp"
 
 namespace kiln::codegen::cpu {
@@ -51,6 +52,8 @@ Operand saturate(Function& f, const Operand& x, DType to) {
 Operand cast(Function& f, const Operand& x, DType to) {
   const DType from = x.type.dtype;
   if (from == to) return x;
+  if (ir::is_quarter(from)) return cast(f, widen_quarter(f, x), to);
+  if (ir::is_quarter(to)) return nearest_quarter(f, x, to);
   if (ir::is_half(from)) return widen_half(f, x);
   if (ir::is_half(to)) return nearest_half(f, x, to);
   if (to == DType::boolean)

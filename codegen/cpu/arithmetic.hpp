@@ -8,7 +8,7 @@
 
 namespace kiln::codegen::cpu {
 
-/// The operands have one number of lanes. Only a cast, a bitcast and a select take 16-bit floats.
+/// The operands have one number of lanes. Only a cast, a bitcast and a select take narrow floats.
 Operand arithmetic(Function& f, ir::Opcode code, const std::vector<Operand>& operands,
                    DType result);
 

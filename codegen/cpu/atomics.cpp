@@ -9,7 +9,7 @@ using ir::Opcode;
 
 Operand joined(Function& f, Opcode combiner, const Operand& a, const Operand& b) {
   const DType dtype = a.type.dtype;
-  const DType wide = ir::is_half(dtype) ? DType::f32 : dtype;
+  const DType wide = ir::is_narrow_float(dtype) ? DType::f32 : dtype;
   const auto cast = [&](const Operand& x, DType to) {
     return arithmetic(f, Opcode::cast, {x}, to);
   };
@@ -18,7 +18,8 @@ Operand joined(Function& f, Opcode combiner, const Operand& a, const Operand& b)
 
 /// Empty if `atomicrmw` has nothing that means the same. Its fmin and fmax would drop a NaN.
 std::string instruction_for(Opcode combiner, DType dtype) {
-  if (ir::is_float(dtype)) return combiner == Opcode::add && !ir::is_half(dtype) ? "fadd" : "";
+  if (ir::is_float(dtype))
+    return combiner == Opcode::add && !ir::is_narrow_float(dtype) ? "fadd" : "";
   const bool is_unsigned = combiner != Opcode::add && !ir::is_signed(dtype);
   return fmt::format("{}{}", is_unsigned ? "u" : "", info(combiner).name);
 }

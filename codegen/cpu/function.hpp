@@ -15,7 +15,7 @@
 
 namespace kiln::codegen::cpu {
 
-/// A scalar when `lanes` is 0, or else a vector. The 16-bit floats are held as i16.
+/// A scalar when `lanes` is 0, or else a vector. Narrow floats are held as integers.
 struct Type {
   DType dtype = DType::boolean;
   int lanes = 0;

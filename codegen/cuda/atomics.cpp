@@ -24,7 +24,7 @@ std::string instruction_for(Opcode combiner, DType dtype) {
 
 /// Of the values `a` and `b`.
 std::string joined(Opcode combiner, DType dtype) {
-  const DType wide = ir::is_half(dtype) ? DType::f32 : dtype;
+  const DType wide = ir::is_narrow_float(dtype) ? DType::f32 : dtype;
   const auto cast = [](DType from, DType to, const std::string& operand) {
     return expression(Opcode::cast, from, to, {&operand, 1});
   };

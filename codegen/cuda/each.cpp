@@ -77,17 +77,21 @@ class EachEmitter {
 
   void open_lanes() { out_.open("UNROLL for (int lane = 0; lane < {}; ++lane)", geometry_.lanes); }
 
-  /// Its operands are tested for the ordinary range once for all the lanes.
-  [[nodiscard]] bool shares_range_test(const Op& op) const {
-    return (op.code == Opcode::sqrt || op.code == Opcode::divide) &&
-           kernel_.dtype(op.result()) == DType::f32 &&
-           dependences_[op.result()].on(ir::Dependence::element);
+  /// The function that does it for all the lanes at less cost than one by one, or nothing. Roots
+  /// and quotients share a test of their operands' range, and 8-bit floats are rounded in pairs.
+  [[nodiscard]] std::string function_of_lanes(const Op& op) const {
+    if (!is_arithmetic(op.code) || !dependences_[op.result()].on(ir::Dependence::element))
+      return {};
+    if (rounds_to_quarter(kernel_, op)) return fmt::format("nearest_{}", code_.type(op.result()));
+    if (kernel_.dtype(op.result()) != DType::f32) return {};
+    if (op.code == Opcode::sqrt) return "square_roots";
+    return op.code == Opcode::divide ? "quotients" : "";
   }
 
   void emit(const ir::Block& block) {
     const auto is_collective = [&](const Op& op) {
       return is_stream(op) || is_block_reduction(op.code) || op.code == Opcode::barrier ||
-             shares_range_test(op);
+             !function_of_lanes(op).empty();
     };
     std::vector<const Op*> streams;
     for (Phase& phase : split_into_phases(block, dependences_, is_collective)) {
@@ -255,13 +259,12 @@ class EachEmitter {
       code_.mark(op.location);
       return join(code_.name(op.result()), op.operands[0], combiner_of(op.code), each_.block_size);
     }
-    if (shares_range_test(op)) {
+    if (const std::string function = function_of_lanes(op); !function.empty()) {
       std::vector<std::string> arrays;
       for (const Value operand : op.operands) arrays.push_back(array_of(operand));
       code_.declare(op.result(), geometry_.lanes);
       code_.mark(op.location);
-      return out_.line("{}({}, {});", op.code == Opcode::sqrt ? "square_roots" : "quotients",
-                       code_.name(op.result()), fmt::join(arrays, ", "));
+      return out_.line("{}({}, {});", function, code_.name(op.result()), fmt::join(arrays, ", "));
     }
     code_.emit_control(
         op, {[&](const ir::Block& block) { emit(block); },

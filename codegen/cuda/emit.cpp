@@ -204,6 +204,13 @@ bool reduces(const ir::Stage& stage) {
   return stage.words_per_chunk > 0 || (stage.is_parallel() && stage.parallel_op().block_size > 0);
 }
 
+bool has_quarters(const ir::Kernel& kernel, const Op& op) {
+  const auto is_quarter = [&](Value value) { return ir::is_quarter(kernel.dtype(value)); };
+  bool found = std::ranges::any_of(op.results, is_quarter);
+  for_each_use(op, [&](Value value) { found |= is_quarter(value); });
+  return found;
+}
+
 }  // namespace
 
 std::string emit(const ir::Program& program, Plan& plan, std::vector<GridReport>& reports) {
@@ -227,6 +234,7 @@ std::string emit(const ir::Program& program, Plan& plan, std::vector<GridReport>
     if (takes_checking) include("checks.cuh");
     walk(stage.body, [&](const Op& op) {
       if (needs_atomics_header(program.kernel, op)) include("atomics.cuh");
+      if (has_quarters(program.kernel, op)) include("quarters.cuh");
     });
     Launch& launch = plan.launches[i];
     if (!stage.is_grid()) {

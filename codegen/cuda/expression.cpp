@@ -15,8 +15,12 @@ std::string call(std::string_view function, std::span<const std::string> operand
 }
 
 std::string cast(DType from, DType to, const std::string& operand) {
+  if (ir::is_quarter(from)) {
+    const std::string half = fmt::format("f16_of_{}({})", name_of(from), operand);
+    return to == DType::f16 ? half : cast(DType::f16, to, half);
+  }
   if (ir::is_half(from)) return fmt::format("widen_{}({})", name_of(from), operand);
-  if (ir::is_half(to)) return fmt::format("nearest_{}({})", name_of(to), operand);
+  if (ir::is_narrow_float(to)) return fmt::format("nearest_{}({})", name_of(to), operand);
   if (ir::is_float(from) && ir::is_integer(to)) {
     return fmt::format("saturate({}, {}, {})", operand,
                        literal(ir::Scalar::from_integer(to, ir::lowest(to))),
@@ -63,7 +67,7 @@ std::string literal(ir::Scalar value) {
     return std::signbit(number) ? "(" + text + ")" : text;
   }
   const bool is_small =
-      !ir::is_half(dtype) && value.to_integer() > -(1 << 30) && value.to_integer() < 1 << 30;
+      !ir::is_float(dtype) && value.to_integer() > -(1 << 30) && value.to_integer() < 1 << 30;
   if (!is_small) return fmt::format("{}({:#x}ull)", name_of(dtype), value.bits);
   if (dtype == DType::i32 && value.to_integer() >= 0) return value.to_string();
   return fmt::format("{}({})", name_of(dtype), value.to_string());
@@ -85,6 +89,10 @@ std::string expression(Opcode code, DType operand, DType result,
   const std::string_view spelling = info(code).spelling;
   if (operands.size() == 1) return fmt::format("{}({} {})", narrow, spelling, operands[0]);
   return fmt::format("{}({} {} {})", narrow, operands[0], spelling, operands[1]);
+}
+
+std::string widened_element(DType from, DType to, std::string_view array, std::string_view index) {
+  return cast(from, to, fmt::format("{}, {}", array, index));
 }
 
 std::string combiner(Opcode code, DType dtype) {

@@ -3,6 +3,7 @@
 
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "ir/opcode.hpp"
 #include "ir/scalar.hpp"
@@ -19,5 +20,8 @@ std::string expression(ir::Opcode code, DType operand, DType result,
 
 /// A lambda that joins two values.
 std::string combiner(ir::Opcode code, DType dtype);
+
+/// A cast of one element of an array of 8-bit floats, which shares its work with its neighbour's.
+std::string widened_element(DType from, DType to, std::string_view array, std::string_view index);
 
 }  // namespace kiln::codegen::cuda

@@ -41,6 +41,16 @@ void find_inlined(const ir::Kernel& kernel, const ir::Block& block,
 
 }  // namespace
 
+bool widens_quarter(const ir::Kernel& kernel, const Op& op) {
+  return op.code == Opcode::cast && ir::is_quarter(kernel.dtype(op.operands[0])) &&
+         !ir::is_quarter(kernel.dtype(op.result()));
+}
+
+bool rounds_to_quarter(const ir::Kernel& kernel, const Op& op) {
+  return op.code == Opcode::cast && kernel.dtype(op.operands[0]) == DType::f32 &&
+         ir::is_quarter(kernel.dtype(op.result()));
+}
+
 Statements::Statements(const ir::Kernel& kernel, const ir::Stage& stage, detail::CodeWriter& out)
     : kernel_(kernel),
       stage_(stage),
@@ -113,6 +123,12 @@ void Statements::emit(const Op& op) {
       mark(op.location);
       return out_.line("write<{}>({});", type(op.operands.back()), fmt::join(operands, ", "));
     case Opcode::require: return check(op, operands);
+    case Opcode::cast:
+      if (const Value from = op.operands[0]; widens_quarter(kernel_, op) && is_array(from)) {
+        return define(op, widened_element(kernel_.dtype(from), kernel_.dtype(op.result()),
+                                          name(from), "lane"));
+      }
+      [[fallthrough]];
     default:
       return define(op, expression(op.code, kernel_.dtype(op.operands.back()),
                                    kernel_.dtype(op.result()), operands));

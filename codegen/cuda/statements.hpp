@@ -18,6 +18,10 @@ namespace kiln::codegen::cuda {
 /// A longer expression gets a name of its own.
 inline constexpr std::size_t longest_inlined = 60;
 
+/// The casts that a GPU does two at a time, and which are therefore printed for whole arrays.
+bool widens_quarter(const ir::Kernel& kernel, const ir::Op& op);
+bool rounds_to_quarter(const ir::Kernel& kernel, const ir::Op& op);
+
 class Statements {
  public:
   Statements(const ir::Kernel& kernel, const ir::Stage& stage, detail::CodeWriter& out);

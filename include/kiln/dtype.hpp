@@ -22,6 +22,10 @@ enum class DType : std::uint8_t {
   bf16,
   f32,
   f64,
+  /// float8_e4m3fn in PyTorch and JAX: it reaches 448, and has NaN but no infinity.
+  f8e4m3,
+  /// float8_e5m2: it reaches 57344, and has both.
+  f8e5m2,
 };
 
 namespace detail {
@@ -31,7 +35,7 @@ struct DTypeInfo {
   std::size_t size;
 };
 
-inline constexpr std::array<DTypeInfo, 13> dtype_table{{{"bool", 1},
+inline constexpr std::array<DTypeInfo, 15> dtype_table{{{"bool", 1},
                                                         {"i8", 1},
                                                         {"i16", 2},
                                                         {"i32", 4},
@@ -43,7 +47,9 @@ inline constexpr std::array<DTypeInfo, 13> dtype_table{{{"bool", 1},
                                                         {"f16", 2},
                                                         {"bf16", 2},
                                                         {"f32", 4},
-                                                        {"f64", 8}}};
+                                                        {"f64", 8},
+                                                        {"f8e4m3", 1},
+                                                        {"f8e5m2", 1}}};
 
 }  // namespace detail
 

@@ -51,7 +51,10 @@ enum {
   KILN_F16 = 10,
   KILN_BF16 = 11,
   KILN_F32 = 12,
-  KILN_F64 = 13
+  KILN_F64 = 13,
+  /* float8_e4m3fn and float8_e5m2 in PyTorch and JAX. */
+  KILN_F8E4M3 = 14,
+  KILN_F8E5M2 = 15
 };
 
 enum { KILN_CPU = 0, KILN_CUDA = 1 };

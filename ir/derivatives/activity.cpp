@@ -22,7 +22,7 @@ std::vector<Value> sources_of(const Kernel& kernel, const Declarations& declarat
   }
   const Type type = kernel.type(op.result());
   const bool truncates = op.code == Opcode::cast && is_real(kernel, kernel.type(op.operands[0])) &&
-                         (kernel.possible_dtypes(type) & floats) == DTypeSet{};
+                         (kernel.possible_dtypes(type) & reals) == DTypeSet{};
   if (type == DType::boolean || truncates || is_step(op.code) || op.code == Opcode::load) return {};
   if (is_shape_query(op.code)) return {};
   if (op.code == Opcode::sum_to || op.code == Opcode::broadcast) return {op.operands[0]};

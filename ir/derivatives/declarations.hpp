@@ -65,7 +65,7 @@ enum class Setting : std::uint8_t {
 };
 
 inline bool is_real(const Kernel& kernel, Type type) {
-  return floats.contains(kernel.possible_dtypes(type));
+  return reals.contains(kernel.possible_dtypes(type));
 }
 
 }  // namespace kiln::ir::derivatives

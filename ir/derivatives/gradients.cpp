@@ -19,7 +19,7 @@ void check_parameter(const Kernel& kernel, const Parameter& tensor) {
          "write the result to an 'out' tensor");
   }
   const DTypeSet possible = kernel.possible_dtypes(tensor.type);
-  if ((possible & floats) != DTypeSet{} && !floats.contains(possible)) {
+  if ((possible & reals) != DTypeSet{} && !reals.contains(possible)) {
     fail(tensor.location,
          fmt::format("'{}' may hold floats or not, but only floats have gradients", tensor.name));
   }

@@ -132,7 +132,7 @@ Lowering::Operands Lowering::call_function(const Function& function, const Call&
 
 Operand Lowering::lower_cast(Type to, const Operand& operand, Location where) {
   const DTypeSet possible = kernel_.possible_dtypes(to);
-  const bool takes_literal = (type_of(operand) == DType::f64 ? floats : numbers).contains(possible);
+  const bool takes_literal = (type_of(operand) == DType::f64 ? reals : numbers).contains(possible);
   if (operand.literal() != nullptr && takes_literal) return {value_of(operand, to, {}), where};
   return {at(where).cast(value_of(operand), to), where};
 }

@@ -2,8 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <cmath>
-
 namespace kiln::ir::lowering {
 namespace {
 
@@ -67,9 +65,9 @@ Scalar literal_as(const Literal& literal, DType dtype, Location where) {
     fail(where, fmt::format("expected {}, but this is not an integer", name_of(dtype)));
   }
   if (is_float(dtype)) {
-    const Scalar result = Scalar::from_double(dtype, as_double(literal));
-    if (std::isinf(result.to_double()) == std::isinf(as_double(literal))) return result;
-    fail(where, fmt::format("{} is out of the range of {}", as_double(literal), name_of(dtype)));
+    const double value = as_double(literal);
+    if (is_in_range(value, dtype)) return Scalar::from_double(dtype, value);
+    fail(where, fmt::format("{} is out of the range of {}", value, name_of(dtype)));
   }
   if (fits(*integer, dtype)) return Scalar::from_integer(dtype, *integer);
   fail(where, fmt::format("{} is out of the range of {}", *integer, name_of(dtype)));

@@ -117,7 +117,7 @@ bool Lowering::fits_parameter(const Operand& argument, const syntax::Parameter& 
   }
   const Type given = type_of(argument);
   if (given == wanted) return true;
-  DTypeSet reachable = given == DType::f64 ? floats : numbers;
+  DTypeSet reachable = given == DType::f64 ? reals : numbers;
   if (leeway == Leeway::lossless_literals) reachable = {DType::f64};
   if (argument.literal() == nullptr)
     reachable = leeway == Leeway::untyped_values ? argument.untyped.allowed : DTypeSet{};

@@ -86,7 +86,7 @@ Operand Lowering::as_variable(const Operand& source) {
       fail(leaf.location, "a 'var' cannot hold a function", "name it with 'let'");
     Type type = type_of(leaf);
     if (leaf.literal() == nullptr) return leaf;
-    const Untyped untyped = new_untyped(type, type == DType::f64 ? floats : numbers, leaf.location);
+    const Untyped untyped = new_untyped(type, type == DType::f64 ? reals : numbers, leaf.location);
     return Operand{value_of(leaf, type, {}), leaf.location, untyped};
   });
 }

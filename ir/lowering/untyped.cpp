@@ -58,7 +58,7 @@ Untyped Lowering::new_untyped(Type& type, DTypeSet allowed, Location where) {
   const auto found = inferred_.find(origin);
   if (found == inferred_.end()) return {origin, allowed};
   type = found->second.type;
-  return {origin, found->second.is_final ? DTypeSet{} : floats};
+  return {origin, found->second.is_final ? DTypeSet{} : reals};
 }
 
 Untyped Lowering::untyped_result(const OpcodeInfo& operation, std::span<const Operand> operands,
@@ -72,7 +72,7 @@ Untyped Lowering::untyped_result(const OpcodeInfo& operation, std::span<const Op
   const DTypeSet allowed = safe_types(operation, type);
   if (std::ranges::all_of(operands, is_literal)) {
     const DTypeSet whole = operation.code == Opcode::divide ? integers : numbers;
-    result = new_untyped(type, operation.accepts & (type == DType::f64 ? floats : whole), where);
+    result = new_untyped(type, operation.accepts & (type == DType::f64 ? reals : whole), where);
   } else if (std::ranges::all_of(operands, is_open)) {
     result = std::ranges::find_if(operands, is_untyped)->untyped;
     for (const Operand& operand : operands) {

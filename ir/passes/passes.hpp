@@ -22,7 +22,8 @@ Kernel infer_shapes(Kernel kernel);
 /// Drops `print` and `assert`.
 Kernel remove_debugging(Kernel kernel);
 
-/// Does 16-bit arithmetic in f32, so that the back ends only convert between the two.
+/// Does the arithmetic of narrow floats in f32, so that the back ends only convert between those
+/// and f32, and from 8-bit floats to f16.
 Kernel widen_halves(Kernel kernel);
 
 /// Puts the body of each `while` of a grid under an `if` on its condition. To end the loop early

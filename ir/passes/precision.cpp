@@ -79,7 +79,7 @@ std::vector<bool> rounded_to_integers(const Kernel& kernel) {
   walk(kernel.body, [&](const Op& op) {
     if (op.code == Opcode::floor || op.code == Opcode::ceil || op.code == Opcode::trunc ||
         op.code == Opcode::round ||
-        (op.code == Opcode::cast && is_integer(kernel.dtype(op.result())))) {
+        (op.code == Opcode::cast && (integers | quarters).contains(kernel.dtype(op.result())))) {
       rounded.push_back(op.operands[0]);
     }
   });

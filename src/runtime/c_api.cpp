@@ -39,7 +39,7 @@ namespace kiln::c_api {
 namespace {
 
 static_assert(sizeof(kiln_tensor) == 48 && offsetof(kiln_tensor, flags) == 40);
-static_assert(KILN_F64 - KILN_BOOL == static_cast<int>(DType::f64));
+static_assert(KILN_F8E5M2 - KILN_BOOL == static_cast<int>(DType::f8e5m2));
 
 thread_local std::string message_text;
 thread_local const char* message = "";
@@ -94,7 +94,7 @@ kiln_status create(Handle** result, const Make& make) {
 std::string_view or_empty(const char* text) { return text != nullptr ? text : ""; }
 
 Tensor tensor_of(const kiln_tensor& given) {
-  if (given.dtype < KILN_BOOL || given.dtype > KILN_F64) {
+  if (given.dtype < KILN_BOOL || given.dtype > KILN_F8E5M2) {
     throw ArgumentError(fmt::format("{} is no dtype such as KILN_F32", given.dtype));
   }
   if (given.device != KILN_CPU && given.device != KILN_CUDA) {

@@ -9,6 +9,8 @@
 #include <vector>
 
 #include "codegen/report.hpp"
+#include "ir/quarter.hpp"
+#include "ir/scalar.hpp"
 #include "kiln/kiln.hpp"
 
 namespace kiln::runtime {
@@ -36,9 +38,16 @@ bool is_tiled(const Kernel& kernel);
 
 /// That rounding, as a share of a result's largest value, for a call with a tensor of this dtype:
 /// two steps of a 16-bit float, since even an f32 result may have passed through it, or else room
-/// for a long sum in f32.
+/// for a long sum in f32. Two steps of an 8-bit float would let almost any result pass, so it
+/// counts as bf16.
 constexpr double tile_tolerance(DType dtype) {
-  return dtype == DType::bf16 ? 0x1p-6 : dtype == DType::f16 ? 0x1p-9 : 0x1p-14;
+  if (dtype == DType::bf16 || ir::is_quarter(dtype)) return 0x1p-6;
+  return dtype == DType::f16 ? 0x1p-9 : 0x1p-14;
+}
+
+/// What a result of this finite size may differ by besides: an 8-bit float may round the other way.
+inline double rounding_margin(DType dtype, double size) {
+  return ir::is_quarter(dtype) ? ir::format_of(dtype).step_at(size) : 0;
 }
 
 std::vector<std::string> library_kernel_names();

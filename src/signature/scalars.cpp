@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <bit>
-#include <cmath>
 #include <optional>
 
 #include "ir/evaluate.hpp"
@@ -57,7 +56,7 @@ bool convert_any_host_scalar(const Value& value, DType dtype, std::uint64_t& bit
   const Scalar converted = ir::convert(*given, dtype);
   bits = converted.bits;
   if (!ir::is_float(dtype)) return ir::fits(given->to_integer(), dtype);
-  return dtype == DType::f64 || std::isinf(converted.to_double()) == std::isinf(given->to_double());
+  return dtype == DType::f64 || ir::is_in_range(given->to_double(), dtype);
 }
 
 bool accepts_device_scalar(DType tensor, DType parameter) {

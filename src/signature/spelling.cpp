@@ -33,6 +33,9 @@ std::optional<DType> read_dtype(std::string_view text) {
   for (const std::string_view module : {"torch.", "numpy.", "np.", "jnp."}) {
     if (name.starts_with(module)) name.erase(0, module.size());
   }
+  // Their float8_e4m3, with no suffix, is another format.
+  if (name == "float8_e4m3fn") return DType::f8e4m3;
+  if (name == "float8_e5m2") return DType::f8e5m2;
   for (const auto& [prefix, short_form] : long_prefixes) {
     if (name.starts_with(prefix))
       return ir::dtype_named(name.replace(0, prefix.size(), short_form));

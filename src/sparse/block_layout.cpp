@@ -13,6 +13,8 @@ namespace {
 
 std::uint64_t bits_of_one(DType dtype) {
   switch (dtype) {
+    case DType::f8e4m3: return 0x38;
+    case DType::f8e5m2: return 0x3c;
     case DType::f16: return 0x3c00;
     case DType::bf16: return 0x3f80;
     case DType::f32: return 0x3f80'0000;

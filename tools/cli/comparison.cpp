@@ -37,7 +37,9 @@ double largest_finite(DType dtype, std::span<const std::byte> bytes) {
 
 bool agree(ir::Scalar a, ir::Scalar b, std::optional<double> margin) {
   if (a == b || (std::isnan(a.to_double()) && std::isnan(b.to_double()))) return true;
-  return margin && std::abs(a.to_double() - b.to_double()) <= *margin;
+  const double gap = std::abs(a.to_double() - b.to_double());
+  return margin && std::isfinite(gap) &&
+         gap <= *margin + runtime::rounding_margin(b.dtype, std::abs(b.to_double()));
 }
 
 void compare(const std::string& name, DType dtype, std::span<const std::byte> actual,

@@ -35,15 +35,15 @@ void generate_constant(double value, DType dtype, std::span<std::byte> into) {
   }
 }
 
-/// Rounding to 16 bits in software is slow, and such a float has few values: draw from a table.
-void generate_halves(Fill fill, DType dtype, std::uint64_t seed, std::span<std::byte> into) {
+/// Rounding to a narrow float in software is slow, and it has few values: draw from a table.
+template <typename Bits>
+void generate_narrow(Fill fill, DType dtype, std::uint64_t seed, std::span<std::byte> into) {
   constexpr int table_bits = 12;
-  std::array<std::uint16_t, std::size_t{1} << table_bits> table{};
+  std::array<Bits, std::size_t{1} << table_bits> table{};
   for (std::uint64_t i = 0; i < table.size(); ++i) {
     ir::Scalar::from_double(dtype, value_at(fill, i << (64 - table_bits))).store(&table[i]);
   }
-  generate_each<std::uint16_t>(seed, into,
-                               [&](auto random) { return table[random % table.size()]; });
+  generate_each<Bits>(seed, into, [&](auto random) { return table[random % table.size()]; });
 }
 
 void generate_integers(Fill fill, DType dtype, std::uint64_t seed, std::span<std::byte> into) {
@@ -66,13 +66,8 @@ Fill default_fill(DType dtype) {
 }
 
 bool fits(Fill fill, DType dtype) {
-  if (ir::is_float(dtype)) {
-    const auto stays_finite = [&](double value) {
-      return !std::isfinite(value) ||
-             std::isfinite(ir::Scalar::from_double(dtype, value).to_double());
-    };
-    return stays_finite(fill.low) && stays_finite(fill.high);
-  }
+  if (ir::is_float(dtype))
+    return ir::is_in_range(fill.low, dtype) && ir::is_in_range(fill.high, dtype);
   const auto is_value = [&](double value) {
     return std::trunc(value) == value && std::abs(value) < exact_limit &&
            ir::fits(static_cast<std::int64_t>(value), dtype);
@@ -87,7 +82,8 @@ void generate(Fill fill, DType dtype, std::uint64_t seed, std::span<std::byte> i
   const auto draw = [&](std::uint64_t random) { return value_at(fill, random); };
   if (dtype == DType::f64) return generate_each<double>(seed, into, draw);
   if (dtype == DType::f32) return generate_each<float>(seed, into, draw);
-  generate_halves(fill, dtype, seed, into);
+  if (ir::is_half(dtype)) return generate_narrow<std::uint16_t>(fill, dtype, seed, into);
+  generate_narrow<std::uint8_t>(fill, dtype, seed, into);
 }
 
 // Output number `salt` of the SplitMix64 generator.

@@ -39,6 +39,8 @@ constexpr std::array<std::pair<DType, std::string_view>, detail::dtype_table.siz
     {DType::bf16, "BF16"},
     {DType::f32, "F32"},
     {DType::f64, "F64"},
+    {DType::f8e4m3, "F8_E4M3"},
+    {DType::f8e5m2, "F8_E5M2"},
 }};
 
 /// What is wrong with a file. The Reader adds which file it is.

@@ -79,6 +79,8 @@ class Printer {
   std::string column_bits(Value mask, Element& element);
   /// Two adjacent 16-bit elements as one register.
   std::string pair_at(Value value, int layout, Shape shape, const std::string& column_slot);
+  /// Declares `vector`, with so many elements of a tile from column slot `c` on.
+  void declare_vector(Value value, int layout, Shape shape, int count);
   /// Declares the array of an operation's result, which may be a scalar.
   std::string declare_result(const Op& op);
   void fill(const std::string& target, const Op& op, Value value);

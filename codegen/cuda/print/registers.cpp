@@ -136,6 +136,12 @@ std::string Printer::compute(const Op& op, Element& element) {
       return fmt::format("has_bit({}, {})", column_bits(op.result(), element), element.column_slot);
     }
   }
+  if (widens_quarter(kernel_, op) && kernel_.shape(op.result()).is_tile() &&
+      !is_inline(op.operands[0])) {
+    const Value tile = op.operands[0];
+    return widened_element(kernel_.dtype(tile), kernel_.dtype(op.result()), code_.text(tile),
+                           slot(kernel_.shape(tile), element));
+  }
   std::vector<std::string> operands;
   for (const Value input : inputs_of(op)) operands.push_back(at(input, element));
   if (op.code == Opcode::read)
@@ -150,8 +156,8 @@ std::string Printer::compute(const Op& op, Element& element) {
 
 std::string Printer::pair_at(Value value, int layout, Shape shape, const std::string& column_slot) {
   const Op* cast = definitions_[value];
-  const bool rounds =
-      kernel_.shape(value).is_tile() && is_inline(value) && cast->code == Opcode::cast;
+  const bool rounds = kernel_.shape(value).is_tile() && is_inline(value) &&
+                      cast->code == Opcode::cast && !widens_quarter(kernel_, *cast);
   const Value source = rounds ? cast->operands[0] : value;
   Element left = element_at(layout, shape, column_slot);
   Element right = element_at(layout, shape, column_slot + " + 1");
@@ -159,6 +165,19 @@ std::string Printer::pair_at(Value value, int layout, Shape shape, const std::st
   const std::string high = at(source, right);
   return fmt::format(
       "{}({}, {})", rounds ? fmt::format("nearest_pair_{}", code_.type(value)) : "pair", low, high);
+}
+
+void Printer::declare_vector(Value value, int layout, Shape shape, int count) {
+  const bool rounds = kernel_.shape(value).is_tile() && is_inline(value) &&
+                      rounds_to_quarter(kernel_, *definitions_[value]);
+  out_.line("{} vector[{}];", code_.type(value), count);
+  if (rounds) out_.line("f32 wide[{}];", count);
+  out_.open("UNROLL for (int i = 0; i < {}; ++i)", count);
+  Element within = element_at(layout, shape, "c + i");
+  out_.line("{}[i] = {};", rounds ? "wide" : "vector",
+            at(rounds ? definitions_[value]->operands[0] : value, within));
+  out_.close();
+  if (rounds) out_.line("nearest_{}(vector, wide);", code_.type(value));
 }
 
 std::string Printer::declare_result(const Op& op) {
@@ -184,6 +203,12 @@ void Printer::print_pointwise(const Op& op) {
   const std::string name = declare_result(op);
   const Shape shape = kernel_.shape(op.result());
   const bool packs = grid_.storage(op.result()) == Storage::packed;
+  if (!packs && shape.is_tile() && rounds_to_quarter(kernel_, op)) {
+    const std::string wide = code_.fresh_name("wide");
+    out_.line("f32 {}[{}];", wide, grid_.slots(op.result()));
+    fill(wide, op, op.operands[0]);
+    return out_.line("nearest_{}({}, {});", code_.type(op.result()), name, wide);
+  }
   for_elements(op.attributes.layout, shape, packs ? 2 : 1, [&](Element& element) {
     const std::string value =
         packs ? pair_at(op.operands[0], element.layout, shape, "c") : compute(op, element);

@@ -49,11 +49,7 @@ void Printer::print_store_shared(const Op& op) {
   }
   const int vector = vector_between(layout, buffer, op.attributes.flag);
   for_elements(number, shape, vector, [&](Element& element) {
-    out_.line("{} vector[{}];", code_.type(value), vector);
-    out_.open("UNROLL for (int i = 0; i < {}; ++i)", vector);
-    Element within = element_at(number, shape, "c + i");
-    out_.line("vector[i] = {};", at(value, within));
-    out_.close();
+    declare_vector(value, number, shape, vector);
     const std::string inside = is_inside(shape, element, true);
     if (op.attributes.flag) std::swap(element.row, element.column);
     out_.line("write_vector(shared + {}, {}, vector);",

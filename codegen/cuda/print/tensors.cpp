@@ -164,14 +164,14 @@ void Printer::write_elements(const Op& op) {
     }
     if (vector == 1)
       return out_.line("write({}, {}({}));", target, code_.type(value), at(value, element));
-    const bool has_pairs = ir::is_half(kernel_.dtype(value));
-    out_.line("{} vector[{}];", has_pairs ? "u32" : code_.type(value),
-              has_pairs ? vector / 2 : vector);
-    out_.open("UNROLL for (int i = 0; i < {}; ++i)", has_pairs ? vector / 2 : vector);
-    Element within = element_at(number, shape, "c + i");
-    out_.line("vector[i] = {};",
-              has_pairs ? pair_at(value, number, shape, "c + 2 * i") : at(value, within));
-    out_.close();
+    if (ir::is_half(kernel_.dtype(value))) {
+      out_.line("u32 vector[{}];", vector / 2);
+      out_.open("UNROLL for (int i = 0; i < {}; ++i)", vector / 2);
+      out_.line("vector[i] = {};", pair_at(value, number, shape, "c + 2 * i"));
+      out_.close();
+    } else {
+      declare_vector(value, number, shape, vector);
+    }
     out_.line("{}<{}>({}, vector);", op.is_atomic ? "add_vector" : "store_vector",
               code_.type(value), target);
   });

@@ -16,7 +16,7 @@ struct Encoding {
   DType dtype;
 };
 
-constexpr std::array<Encoding, 13> encodings{{{kDLFloat, DType::f32},
+constexpr std::array<Encoding, 15> encodings{{{kDLFloat, DType::f32},
                                               {kDLBfloat, DType::bf16},
                                               {kDLFloat, DType::f16},
                                               {kDLFloat, DType::f64},
@@ -28,13 +28,19 @@ constexpr std::array<Encoding, 13> encodings{{{kDLFloat, DType::f32},
                                               {kDLUInt, DType::u8},
                                               {kDLUInt, DType::u16},
                                               {kDLUInt, DType::u32},
-                                              {kDLUInt, DType::u64}}};
+                                              {kDLUInt, DType::u64},
+                                              {kDLFloat8_e4m3fn, DType::f8e4m3},
+                                              {kDLFloat8_e5m2, DType::f8e5m2}}};
 
 DType dtype_of(DLDataType type) {
   for (const auto [code, dtype] : encodings) {
     if (type.code == code && type.bits == 8 * size_of(dtype) && type.lanes == 1) return dtype;
   }
   if (type.code == kDLComplex) throw Refusal{"is complex, and Kiln has only real dtypes"};
+  if (kDLFloat8_e3m4 <= type.code && type.code <= kDLFloat8_e8m0fnu) {
+    throw Refusal{
+        "has a dtype that Kiln lacks: its 8-bit floats are float8_e4m3fn and float8_e5m2"};
+  }
   throw Refusal{fmt::format("has a dtype that Kiln lacks (DLPack's code {}, with {} bits)",
                             type.code, type.bits * type.lanes)};
 }

@@ -122,11 +122,11 @@ const Kernel& kernel_in(const XLA_FFI_Attrs& attributes) {
 }
 
 /// In the order of DType.
-constexpr std::array xla_dtypes{XLA_FFI_DataType_PRED, XLA_FFI_DataType_S8,   XLA_FFI_DataType_S16,
-                                XLA_FFI_DataType_S32,  XLA_FFI_DataType_S64,  XLA_FFI_DataType_U8,
-                                XLA_FFI_DataType_U16,  XLA_FFI_DataType_U32,  XLA_FFI_DataType_U64,
-                                XLA_FFI_DataType_F16,  XLA_FFI_DataType_BF16, XLA_FFI_DataType_F32,
-                                XLA_FFI_DataType_F64};
+constexpr std::array xla_dtypes{
+    XLA_FFI_DataType_PRED, XLA_FFI_DataType_S8,       XLA_FFI_DataType_S16,   XLA_FFI_DataType_S32,
+    XLA_FFI_DataType_S64,  XLA_FFI_DataType_U8,       XLA_FFI_DataType_U16,   XLA_FFI_DataType_U32,
+    XLA_FFI_DataType_U64,  XLA_FFI_DataType_F16,      XLA_FFI_DataType_BF16,  XLA_FFI_DataType_F32,
+    XLA_FFI_DataType_F64,  XLA_FFI_DataType_F8E4M3FN, XLA_FFI_DataType_F8E5M2};
 static_assert(xla_dtypes.size() == detail::dtype_table.size());
 
 template <typename Table, typename Entry>

@@ -108,8 +108,10 @@ std::string Rehearsal::fault_of(const Kernel& candidate) const {
                  nullptr);
     device_.wait(nullptr);
     const auto [gap, size] = result;
-    const bool rounds = ir::is_float(output.given->dtype());
-    if (gap <= (rounds ? tolerance_ * std::max(size, 0.0) : 0)) continue;
+    const DType dtype = output.given->dtype();
+    const double largest = std::max(size, 0.0);
+    const double margin = tolerance_ * largest + rounding_margin(dtype, largest);
+    if (gap <= (ir::is_float(dtype) ? margin : 0)) continue;
     return fmt::format("'{}' differs from the defaults' result by {:.3g}", output.name, gap);
   }
   return {};
