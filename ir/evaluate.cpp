@@ -218,4 +218,9 @@ Scalar identity_of(Opcode combiner, DType dtype) {
   }
 }
 
+std::uint64_t sum_of_dot(DType dtype, double total) {
+  if (dtype == DType::i32) return static_cast<std::uint32_t>(std::llrint(total));
+  return std::bit_cast<std::uint32_t>(static_cast<float>(total));
+}
+
 }  // namespace kiln::ir

@@ -20,4 +20,7 @@ Scalar convert(Scalar value, DType dtype);
 /// The value that `combiner` leaves every other value unchanged with.
 Scalar identity_of(Opcode combiner, DType dtype);
 
+/// The bits of a dot's element that has been summed in f64. An f32 is rounded, and an i32 wraps.
+std::uint64_t sum_of_dot(DType dtype, double total);
+
 }  // namespace kiln::ir

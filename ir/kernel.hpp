@@ -99,7 +99,7 @@ enum class Storage : std::uint8_t {
   /// A scalar, or a tile that is worked out from its row and column wherever it is needed.
   rematerialized,
   registers,
-  /// In registers, two 16-bit columns to each.
+  /// In registers, two 16-bit or four 8-bit columns to each.
   packed,
   /// In one slot of a buffer.
   shared,

@@ -93,7 +93,7 @@ enum class Nature : std::uint8_t {
   X(columns_of, "columns_of", call, tile, 1, all_dtypes, 0)                     \
   X(gather, "t[rows, columns]", special, tile, 3, all_dtypes, 0)                \
   X(scatter_add, "scatter_add", call, tile, 5, summable, 0)                     \
-  X(dot, "dot", call, tile, 3, halves | single, 0)                              \
+  X(dot, "dot", call, tile, 3, dot_factors, 0)                                  \
   X(row_sum, "row_sum", call, tile, 1, summable, 0)                             \
   X(row_min, "row_min", call, tile, 1, summable, 0)                             \
   X(row_max, "row_max", call, tile, 1, summable, 0)                             \
@@ -163,6 +163,14 @@ enum class Nature : std::uint8_t {
 inline constexpr DTypeSet summable = integers | DTypeSet{DType::f32, DType::f64};
 
 inline constexpr DTypeSet single{DType::f32};
+
+inline constexpr DTypeSet byte_integers{DType::i8, DType::u8};
+inline constexpr DTypeSet dot_factors = byte_integers | quarters | halves | single;
+
+/// Whether a dot takes factors of two types, which between them may be any of these.
+constexpr bool may_mix_in_dot(DTypeSet both) {
+  return byte_integers.contains(both) || quarters.contains(both);
+}
 
 enum class Opcode : std::uint8_t {
 #define KILN_OPCODE_NAME(name, ...) name,

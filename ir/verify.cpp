@@ -86,13 +86,17 @@ class Verifier {
   }
 
   void check_dot(const Op& op) const {
-    require(op.operands.size() == 3, op, "has the wrong number of operands");
-    const Type factor = kernel_.type(op.operands[0]);
-    require(info(op.code).accepts.contains(kernel_.possible_dtypes(factor)), op,
-            "refuses its type");
-    require(kernel_.type(op.operands[1]) == factor, op, "mixes types");
-    require(kernel_.type(op.operands[2]) == DType::f32 && kernel_.type(op.result()) == DType::f32,
-            op, "must sum in f32");
+    const bool may_have_scale = op.attributes.layout >= 0;
+    require(op.operands.size() == 3 || (may_have_scale && op.operands.size() == 4), op,
+            "has the wrong number of operands");
+    const Type left = kernel_.type(op.operands[0]);
+    const Type right = kernel_.type(op.operands[1]);
+    const DTypeSet both = kernel_.possible_dtypes(left) | kernel_.possible_dtypes(right);
+    require(left == right || may_mix_in_dot(both), op, "mixes types");
+    require(info(op.code).accepts.contains(both), op, "refuses its type");
+    const DType sum = integers.contains(both) ? DType::i32 : DType::f32;
+    require(kernel_.type(op.operands[2]) == sum && kernel_.type(op.result()) == sum, op,
+            "must sum integers in i32, and floats in f32");
   }
 
   void check_indexed_tile(const Op& op) const {

@@ -126,12 +126,18 @@ Value Reverse::operand_adjoint(const Op& op, std::size_t i, Value adjoint, Emitt
     case Opcode::dot: {
       if (i == 2) return adjoint;
       const Value whole = shaped(adjoint, op.result(), out);
-      const Value own = out.cast(whole, kernel_.type(op.operands[0]));
+      // A gradient would not survive rounding to 8 bits.
+      Type factor = kernel_.type(op.operands[0]);
+      if (const DTypeSet possible = kernel_.possible_dtypes(factor);
+          (possible & quarters) != DTypeSet{}) {
+        factor = quarters.contains(possible) ? DType::bf16 : DType::f32;
+      }
+      const Value own = out.cast(whole, factor);
       // As in `scaled`, for the rows or the columns of the result that count for nothing.
       const Value size = out.apply(i == 0 ? Opcode::column_sum : Opcode::row_sum,
                                    {out.apply(Opcode::abs, {whole})});
-      const Value other =
-          transposed(out.only(out.apply(Opcode::not_equal, {size, number(0)}), operand(1 - i)));
+      const Value other = transposed(out.only(out.apply(Opcode::not_equal, {size, number(0)}),
+                                              out.cast(operand(1 - i), factor)));
       return out.apply(Opcode::dot, {i == 0 ? own : other, i == 0 ? other : own, number(0)});
     }
     default: return no_value;

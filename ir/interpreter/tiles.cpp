@@ -145,7 +145,7 @@ void Machine::multiply(const Op& dot) {
     for (int column = 0; column < columns; ++column) {
       double total = at(dot.operands[2], row, column).to_double();
       for (int k = 0; k < depth; ++k) total += a[row * depth + k] * b[k * columns + column];
-      result.push_back(std::bit_cast<std::uint32_t>(static_cast<float>(total)));
+      result.push_back(sum_of_dot(dtype(dot.result()), total));
     }
   }
 }

@@ -122,7 +122,7 @@ Lowering::Operands Lowering::call_function(const Function& function, const Call&
   }
   const OpcodeInfo& builtin = *std::get<const OpcodeInfo*>(function.body);
   if (builtin.code == Opcode::dot && arguments.size() == 2)
-    arguments.push_back({syntax::Literal(0.0), call.location});
+    arguments.push_back({syntax::Literal(WideInt{0}), call.location});
   require_count(function.name, builtin.arity, arguments.size(), call.location);
   if (builtin.nature == Nature::tile || builtin.nature == Nature::target) {
     return {apply_to_tiles(builtin, arguments, call.location)};

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 
 #include "ir/lowering/lowering.hpp"
 
@@ -49,10 +50,20 @@ Operand Lowering::apply_to_tiles(const OpcodeInfo& operation, const Operands& op
   Type result = DType::i32;
   std::vector<Value> values;
   if (operation.code == Opcode::dot) {
-    const Type type = common_type(std::span(operands).first(2), "dot");
-    require_type(type, operation.accepts, "dot", where);
-    result = DType::f32;
-    values = {value_of(operands[0], type, {}), value_of(operands[1], type, {}),
+    const std::span factors = std::span(operands).first(2);
+    std::array types{type_of(factors[0]), type_of(factors[1])};
+    const auto possible = [&] {
+      return kernel_.possible_dtypes(types[0]) | kernel_.possible_dtypes(types[1]);
+    };
+    if (!may_mix_in_dot(possible())) types.fill(common_type(factors, "dot"));
+    require_type(types[0], operation.accepts, "dot", where);
+    if ((possible() & integers) == DTypeSet{}) {
+      result = DType::f32;
+    } else if (!integers.contains(possible())) {
+      fail(where, "'dot' sums integers in i32 and floats in f32, but its factors may be either",
+           fmt::format("{} may be {}", kernel_.name_of(types[0]), possible().listing()));
+    }
+    values = {value_of(operands[0], types[0], {}), value_of(operands[1], types[1], {}),
               value_of(operands[2], result, "what 'dot' adds to")};
   } else if (is_tile_index(operation.code)) {
     values = {integer_of(operands[0], "a tile's size")};

@@ -4,7 +4,7 @@
 namespace kiln::ir {
 
 Kernel choose_approximations(Kernel kernel, bool has_fast_divide) {
-  const std::vector<bool> is_rough = computed_from_dots(kernel, halves);
+  const std::vector<bool> is_rough = computed_from_dots(kernel, halves | quarters);
   const std::vector<bool> is_rounded = rounded_to_halves(kernel);
   const std::vector<bool> is_floored = rounded_to_integers(kernel);
   for (Op& stage : kernel.body.ops) {

@@ -64,8 +64,8 @@ bool rewrite_transposes(Rewriter& rewriter, const Op& op) {
          .operands = {add_transpose(rewriter, made.operands[1]),
                       add_transpose(rewriter, made.operands[0]),
                       made_transposed(rewriter, made.operands[2])}};
-  return rewriter.replace(op.result(),
-                          rewriter.make(std::move(dot), DType::f32, rewriter.shape(op.result())));
+  return rewriter.replace(op.result(), rewriter.make(std::move(dot), rewriter.kernel().type(tile),
+                                                     rewriter.shape(op.result())));
 }
 
 bool load_along_rows(Rewriter& rewriter, const Op& load, const Specialization& specialization) {

@@ -57,7 +57,7 @@ class Canonicalizer {
       : kernel_(kernel),
         specialization_(specialization),
         is_factor_(find_factors(kernel)),
-        is_from_dot_(computed_from_dots(kernel, floats)),
+        is_from_dot_(computed_from_dots(kernel, floats | quarters)),
         rewriter_(kernel, [this](Op& op) { return apply(op); }) {}
 
   void run() { rewriter_.run(); }
@@ -237,7 +237,8 @@ class Canonicalizer {
   Value starting_from(Value sum, Value product) {
     std::vector<Value> operands = definitions()[product].operands;
     operands[2] = definitions().is(operands[2], 0) ? sum : starting_from(sum, operands[2]);
-    return rewriter_.make({.code = Opcode::dot, .operands = operands}, DType::f32, shape(product));
+    return rewriter_.make({.code = Opcode::dot, .operands = operands}, kernel_.type(product),
+                          shape(product));
   }
 
   /// `sum + dot(a, b)` is `dot(a, b, sum)`, and `sum - dot(a, b)` is `0 - dot(a, b, -sum)`. Either
@@ -255,7 +256,7 @@ class Canonicalizer {
     if (op.code == Opcode::subtract) sum = rewriter_.make(Opcode::negate, {sum});
     sum = starting_from(sum, product);
     if (op.code == Opcode::subtract)
-      sum = rewriter_.make(Opcode::subtract, {rewriter_.constant({DType::f32, 0}), sum});
+      sum = rewriter_.make(Opcode::subtract, {rewriter_.constant({kernel_.dtype(sum), 0}), sum});
     return rewriter_.replace(op.result(), sum);
   }
 

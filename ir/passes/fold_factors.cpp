@@ -170,7 +170,7 @@ class FactorFolder {
 
 Kernel fold_factors(Kernel kernel) {
   constexpr std::size_t most_factors = 4;
-  const std::vector<bool> is_rough = computed_from_dots(kernel, halves);
+  const std::vector<bool> is_rough = computed_from_dots(kernel, halves | quarters);
   const Definitions definitions(kernel);
   for (Op& stage : kernel.body.ops) {
     if (stage.code != Opcode::grid) continue;

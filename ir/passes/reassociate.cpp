@@ -13,7 +13,7 @@ class Reassociator {
  public:
   explicit Reassociator(Kernel& kernel)
       : kernel_(kernel),
-        is_from_dot_(computed_from_dots(kernel, floats)),
+        is_from_dot_(computed_from_dots(kernel, floats | quarters)),
         rewriter_(kernel, [this](Op& op) { return apply(op); }) {}
 
   void run() { rewriter_.run(); }
@@ -55,7 +55,7 @@ class Reassociator {
       case Opcode::row_max: return pass_maximum(op);
       case Opcode::fast_divide: return multiply_by_reciprocal(op);
       case Opcode::add:
-      case Opcode::fma: return fuse(op);
+      case Opcode::fma: return fuse_block_scales(op) || fuse(op);
       default: return false;
     }
   }
@@ -112,6 +112,43 @@ class Reassociator {
     const Value maximum = rewriter_.make({.code = op.code, .operands = {x->tile}}, DType::f32,
                                          kernel_.shape(op.result()));
     return define(op.result(), maximum, x->factor);
+  }
+
+  /// A dot of 8-bit floats, and the product of the scales of any shapes that it is multiplied by.
+  std::optional<Product> scaled_dot(Value a, Value b, int scales = 1) {
+    constexpr int most_scales = 3;
+    for (const auto& [tile, factor] : {Product{a, b}, Product{b, a}}) {
+      const Definitions::Definition& made = definitions()[tile];
+      if (!rewriter_.is_temporary(tile)) continue;
+      if (made.code == Opcode::dot && is_quarter(kernel_.dtype(made.operands[0])))
+        return Product{tile, factor};
+      if (made.code != Opcode::multiply || scales == most_scales) continue;
+      if (const auto inner = scaled_dot(made.operands[0], made.operands[1], scales + 1))
+        return Product{inner->tile, rewriter_.make(Opcode::multiply, {inner->factor, factor})};
+    }
+    return std::nullopt;
+  }
+
+  /// Such a dot's sum is added to its total by an `fma` anyway, which takes the scales at no cost.
+  bool fuse_block_scales(Op& op) {
+    const std::vector<Value> in = op.operands;
+    for (std::size_t side = 0; side < (op.code == Opcode::add ? 2 : 1); ++side) {
+      const Definitions::Definition& made = definitions()[in[side]];
+      const Value addend = op.code == Opcode::add ? in[1 - side] : in[2];
+      if (!kernel_.shape(addend).is_matrix()) continue;
+      std::optional<Product> x;
+      if (op.code == Opcode::fma) {
+        x = scaled_dot(in[0], in[1]);
+      } else if (made.code == Opcode::multiply && rewriter_.is_temporary(in[side])) {
+        x = scaled_dot(made.operands[0], made.operands[1]);
+      }
+      if (!x) continue;
+      op.code = Opcode::fma;
+      op.operands = {x->tile, x->factor, addend};
+      rewriter_.keep(std::move(op));
+      return true;
+    }
+    return false;
   }
 
   /// A subtraction is never fused, so that `s - row_max(s)` is 0 at the maximum.

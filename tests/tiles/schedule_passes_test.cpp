@@ -50,7 +50,7 @@ TEST_CASE("remark_on_spellings names what no later pass can mend", "[no-device]"
   CHECK(remarks("s += select((c + j) % 3 < r, dot(t, t), 0)") ==
         "3: this mask is applied to every tile: its indices' ranges do not decide it\n");
   CHECK(remarks("s += dot(f32(t), f32(t))") ==
-        "3: this 'dot' uses no tensor cores: its factors are widened to f32\n");
+        "3: this 'dot' is slower than it need be: its factors are widened to f32\n");
   CHECK(remarks("s += dot(t, next); next = b[r, c + j * 64]") ==
         "3: 'b' reaches its 'dot' through registers: it is loaded an iteration early\n");
 }

@@ -36,10 +36,10 @@ class Dot {
     Variable variable;
   };
 
-  Buffer factor_in_f32(ir::Value value) {
+  Buffer widened(ir::Value value) {
     const Buffer* stored = context_.buffers.find(value);
-    if (stored != nullptr && stored->dtype == DType::f32) return *stored;
-    const Buffer buffer = context_.temporary(DType::f32, context_.kernel.shape(value));
+    if (stored != nullptr && stored->dtype == result_.dtype) return *stored;
+    const Buffer buffer = context_.temporary(result_.dtype, context_.kernel.shape(value));
     fill(context_, buffer, value);
     return buffer;
   }
@@ -63,6 +63,11 @@ class Dot {
     return sums;
   }
 
+  Operand multiply_add(const Operand& a, const Operand& b, const Operand& sum) {
+    if (result_.dtype == DType::f32) return f_.intrinsic("fmuladd", {a, b, sum});
+    return f_.binary("add", f_.binary("mul", a, b), sum);
+  }
+
   void emit_block(const Operand& row, const Operand& column, ir::Shape block) {
     const std::vector<std::vector<Sum>> sums = start_sums(row, column, block);
     const Type type = sums[0][0].variable.type;
@@ -72,14 +77,15 @@ class Dot {
       const std::string b = b_.pointer(f_, k, column);
       std::vector<Operand> right;
       for (int j = 0; j < block.columns; j += context_.lanes) {
-        right.push_back(load(f_, type, advance(f_, b, DType::f32, integer(j))));
+        right.push_back(load(f_, type, advance(f_, b, result_.dtype, integer(j))));
       }
       for (int i = 0; i < block.rows; ++i) {
-        const std::string element = advance(f_, a, DType::f32, integer(ir::WideInt{i} * a_.pitch));
-        const Operand left = f_.splat(load(f_, {DType::f32}, element), type.lanes);
+        const std::string element =
+            advance(f_, a, result_.dtype, integer(ir::WideInt{i} * a_.pitch));
+        const Operand left = f_.splat(load(f_, {result_.dtype}, element), type.lanes);
         for (std::size_t j = 0; j < right.size(); ++j) {
           const Variable& sum = sums[i][j].variable;
-          f_.set(sum, f_.intrinsic("fmuladd", {left, right[j], f_.get(sum)}));
+          f_.set(sum, multiply_add(left, right[j], f_.get(sum)));
         }
       }
     });
@@ -94,8 +100,8 @@ class Dot {
   const Buffer& result_;
   const ir::Op& op_;
   Function& f_ = context_.f;
-  Buffer a_ = factor_in_f32(op_.operands[0]);
-  Buffer b_ = factor_in_f32(op_.operands[1]);
+  Buffer a_ = widened(op_.operands[0]);
+  Buffer b_ = widened(op_.operands[1]);
 };
 
 }  // namespace

@@ -17,7 +17,9 @@ class Warp::Factor {
       : dot_(warp.grid_.dot_of(op)),
         depth_(round_up(dot_.depth, dot_.instruction->depth)),
         count_(side == 0 ? dot_.shape.rows : dot_.shape.columns),
-        depth_runs_down_(dot_.is_transposed[side] != (side == 1)) {
+        depth_runs_down_(dot_.depth_runs_down(side)) {
+    if (dot_.must_transpose(side) && warp.grid_.storage(op.operands[side]) == Storage::shared)
+      trap(op, "this instruction cannot transpose its factor");
     const Value tile = op.operands[side];
     if (warp.grid_.storage(tile) == Storage::shared) {
       slot = &warp.slot_of(tile);
@@ -42,8 +44,8 @@ class Warp::Factor {
     if (!dot_.instruction->uses_tensor_cores()) line = std::min(line, count_ - 1);
     std::vector<double>& own = line_at(line);
     for (auto k = static_cast<int>(own.size()); k < depth_; ++k) {
-      own.push_back(
-          !view ? NAN : (depth_runs_down_ ? view->load(k, line) : view->load(line, k)).to_double());
+      own.push_back(!view ? NAN
+                          : as_taken(depth_runs_down_ ? view->load(k, line) : view->load(line, k)));
     }
     return own;
   }
@@ -53,6 +55,11 @@ class Warp::Factor {
   std::optional<SlotView> view;
 
  private:
+  [[nodiscard]] double as_taken(ir::Scalar element) const {
+    if (dot_.instruction->method == DotInstruction::Method::tf32) element.bits &= tf32_bits;
+    return element.to_double();
+  }
+
   std::vector<double>& line_at(std::size_t line) {
     if (line >= lines_.size()) lines_.resize(line + 1);
     return lines_[line];
@@ -72,15 +79,19 @@ void Warp::dot(const Op& op) {
   // A warp's MMAs run in order, so one may add to another that is pending.
   const Held& held = values_[op.operands[2]];
   const SharedTile addend =
-      is_async && held.mma != nullptr ? held.tile : at(op, op.operands[2], frame);
+      grid_.can_overlap(op) && held.mma != nullptr ? held.tile : at(op, op.operands[2], frame);
+  const SharedTile scale = op.operands.size() > 3 ? at(op, op.operands[3], frame) : nullptr;
+  const DType dtype = kernel_.dtype(op.result());
+  const auto number = [&](std::uint64_t bits) { return ir::Scalar{dtype, bits}.to_double(); };
   Factor left(*this, op, 0);
   Factor right(*this, op, 1);
   define(op, Tile::of(frame.size(), [&](Index i) {
            const std::vector<double>& a = left[is_transposed ? frame.column(i) : frame.row(i)];
            const std::vector<double>& b = right[is_transposed ? frame.row(i) : frame.column(i)];
-           double total = std::bit_cast<float>(static_cast<std::uint32_t>((*addend)[i]));
+           double total = scale ? 0 : number((*addend)[i]);
            for (std::size_t k = 0; k < a.size(); ++k) total += a[k] * b[k];
-           return std::bit_cast<std::uint32_t>(static_cast<float>(total));
+           if (scale) total = total * number((*scale)[i]) + number((*addend)[i]);
+           return ir::sum_of_dot(dtype, total);
          }));
   const Access access = is_async ? Access{&op, Access::Kind::read, block_.tick(dots_), true}
                                  : by_threads(op, Access::Kind::read);

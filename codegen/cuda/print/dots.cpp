@@ -7,12 +7,40 @@
 namespace kiln::codegen::cuda {
 namespace {
 
+using Method = DotInstruction::Method;
+
+/// In pairs of bytes, by which the fragments of every type lie alike.
+int in_pairs(const Grid& grid, const Op& op, int depth) {
+  return depth * ir::bits_of(grid.kernel.dtype(op.operands[0])) / 16;
+}
+
+int padded_depth(const Dot& dot) { return round_up(dot.depth, dot.instruction->depth); }
+
+/// Those of one wgmma. A promoted dot's short sum must fit the registers beside its result.
+int step_columns(const Grid& grid, const Dot& dot) {
+  const int share = grid.layouts[dot.layout].warp_columns(dot.shape);
+  return dot.is_promoted && share > 128 && share % 16 == 0 ? share / 2 : share;
+}
+
+/// As PTX spells a factor's type.
+std::string_view ptx_name(DType dtype) {
+  switch (dtype) {
+    case DType::i8: return "s8";
+    case DType::f8e4m3: return "e4m3";
+    case DType::f8e5m2: return "e5m2";
+    case DType::f32: return "tf32";
+    default: return name_of(dtype);
+  }
+}
+
 /// Of the struct whose `issue` is one wgmma of this dot.
 std::string step_name(const Grid& grid, const Op& op) {
   const Dot& dot = grid.dot_of(op);
+  const DType left = grid.kernel.dtype(op.operands[0]);
+  const DType right = grid.kernel.dtype(op.operands[1]);
   return fmt::format(
-      "Wgmma_{}_{}_{}{:d}{:d}", name_of(grid.kernel.dtype(op.operands[0])),
-      grid.layouts[dot.layout].warp_columns(dot.shape),
+      "Wgmma_{}{}_{}_{}{:d}{:d}", name_of(left), left == right ? "" : name_of(right),
+      step_columns(grid, dot),
       grid.storage(op.operands[0]) == Storage::packed ? fmt::format("r{}_", dot.depth) : "s",
       dot.is_transposed[0], dot.is_transposed[1]);
 }
@@ -20,32 +48,36 @@ std::string step_name(const Grid& grid, const Op& op) {
 /// The instruction names every register, so it is written for each shape.
 void declare_step(const Grid& grid, const Op& op, detail::CodeWriter& out) {
   const Dot& dot = grid.dot_of(op);
-  const int columns = grid.layouts[dot.layout].warp_columns(dot.shape);
+  const int columns = step_columns(grid, dot);
+  const DType sum = grid.kernel.dtype(op.result());
   const bool in_registers = grid.storage(op.operands[0]) == Storage::packed;
   std::vector<std::string> registers;
   std::vector<std::string> outputs;
   for (int i = 0; i < columns / 2; ++i) {
     registers.push_back(fmt::format("%{}", i));
-    outputs.push_back(
-        fmt::format("\"+f\"(sum[{}])", i / 2 % 2 * (columns / 4) + i / 4 * 2 + i % 2));
+    outputs.push_back(fmt::format("\"+{}\"(sum[{}])", sum == DType::f32 ? 'f' : 'r',
+                                  i / 2 % 2 * (columns / 4) + i / 4 * 2 + i % 2));
   }
   const int next = columns / 2;
-  const int row = dot.depth / 8;
+  const int row = in_pairs(grid, op, dot.depth) / 8;
   const std::string left =
       in_registers ? fmt::format("{{%{},%{},%{},%{}}}", next + 2, next + 3, next + 4, next + 5)
                    : fmt::format("%{}", next + 2);
   const std::string left_inputs =
       in_registers ? fmt::format(R"("r"(a[0]), "r"(a[{}]), "r"(a[1]), "r"(a[{}]))", row, row + 1)
                    : R"("l"(a))";
-  const std::string left_major = in_registers ? "" : fmt::format("{:d}, ", dot.is_transposed[0]);
+  // Only floats have signs to choose, and only 16-bit ones a way to lie.
+  std::string modes = sum == DType::f32 ? ", 1, 1" : "";
+  for (std::size_t side = in_registers ? 1 : 0; dot.instruction->transposes && side < 2; ++side)
+    modes += fmt::format(", {:d}", dot.depth_runs_down(side));
   out.open("struct {}", step_name(grid, op));
-  out.open("INLINE void issue(f32* sum, {} a, u64 b, int accumulates)",
+  out.open("INLINE void issue({}* sum, {} a, u64 b, int accumulates)", name_of(sum),
            in_registers ? "const u32*" : "u64");
   out.line(R"(asm volatile("{{.reg .pred p; setp.ne.b32 p, %{}, 0;")", next);
-  out.line(
-      R"(    "wgmma.mma_async.sync.aligned.m64n{0}k16.f32.{1}.{1} {{{2}}}, {3}, %{4}, p, 1, 1, {5}{6:d};}}")",
-      columns, name_of(grid.kernel.dtype(op.operands[0])), fmt::join(registers, ","), left,
-      next + 1, left_major, !dot.is_transposed[1]);
+  out.line(R"(    "wgmma.mma_async.sync.aligned.m64n{}k{}.{}.{}.{} {{{}}}, {}, %{}, p{};}}")",
+           columns, dot.instruction->depth, sum == DType::f32 ? "f32" : "s32",
+           ptx_name(grid.kernel.dtype(op.operands[0])), ptx_name(grid.kernel.dtype(op.operands[1])),
+           fmt::join(registers, ","), left, next + 1, modes);
   out.line("    : {}", fmt::join(outputs, ", "));
   out.line(R"(    : "r"(accumulates), "l"(b), {});)", left_inputs);
   out.close();
@@ -70,38 +102,75 @@ std::string Printer::factor_of(const Op& op, std::size_t side) {
 
 void Printer::print_dot(const Op& op) {
   const Dot& dot = grid_.dot_of(op);
-  const Layout& layout = grid_.layouts[dot.layout];
-  const DType dtype = kernel_.dtype(op.operands[0]);
   const std::string sum = declare_result(op);
-  const std::string left = factor_of(op, 0);
-  const std::string right = factor_of(op, 1);
-  const int columns = layout.warp_columns(dot.shape);
-  const int depth = round_up(dot.depth, dot.instruction->depth);
-  const bool accumulates =
-      !dot.instruction->is_async || !is_constant(definitions_, op.operands[2], 0);
+  const bool accumulates = !grid_.can_overlap(op) || !is_constant(definitions_, op.operands[2], 0);
   if (accumulates || workarounds_.must_define_sum(op)) fill(sum, op, op.operands[2]);
   code_.mark(op.location);
-  if (!dot.instruction->uses_tensor_cores()) {
-    return out_.line(
-        "dot_by_fma<{}, {}, {}, {}, {}>({}, layout{}, {}, {}, {}, []({} x) {{ return {}(x); }});",
-        name_of(dtype), dot.shape.rows, dot.shape.columns, depth, layout.column_slots(dot.shape),
-        sum, dot.layout, columns, left, right, name_of(dtype),
-        ir::is_half(dtype) ? fmt::format("widen_{}", name_of(dtype)) : "");
+  if (dot.instruction->is_async) return print_wgmma(op, sum, accumulates);
+
+  const Layout& layout = grid_.layouts[dot.layout];
+  const DType dtype = kernel_.dtype(op.operands[0]);
+  const std::string types = fmt::format("{}, {}", name_of(dtype), code_.type(op.operands[1]));
+  const std::string factors = fmt::format("{}, {}", factor_of(op, 0), factor_of(op, 1));
+  const std::string result = fmt::format("{}, layout{}", sum, dot.layout);
+  const std::string shape = fmt::format("{}, {}", dot.shape.rows, dot.shape.columns);
+  const int columns = layout.warp_columns(dot.shape);
+  const int slots = layout.column_slots(dot.shape);
+  const int depth = padded_depth(dot);
+  if (dot.instruction->method == Method::tf32) {
+    out_.line("dot_in_tf32<{}, {}>({}, {});", columns, depth, result, factors);
+  } else if (dot.instruction->method == Method::split) {
+    out_.line("dot_by_splitting<{}, {}, {}>({}, {});", shape, columns, depth, result, factors);
+  } else if (dot.instruction->uses_tensor_cores() && ir::is_integer(dtype)) {
+    out_.line("dot_of_integers<{}, {}, {}>({}, {});", types, columns, in_pairs(grid_, op, depth),
+              result, factors);
+  } else if (dot.instruction->uses_tensor_cores()) {
+    out_.line("dot_by_mma_sync<{}, {}, {}>({}, {});", dtype == DType::bf16, columns, depth, result,
+              factors);
+  } else if (ir::is_integer(dtype)) {
+    out_.line("for_each_product<{}, {}, {}>({}, {}, {}, 0, {}, {});", types, shape, slots, result,
+              columns, factors, depth, "[](i32 x, i32 y, i32 sum) { return add(x * y, sum); }");
+  } else {
+    out_.line("dot_by_fma<{}, {}, {}, {}>({}, {}, {}, []({} x) {{ return {}(x); }});",
+              name_of(dtype), shape, depth, slots, result, columns, factors, name_of(dtype),
+              ir::is_half(dtype) ? fmt::format("widen_{}", name_of(dtype)) : "");
   }
-  if (!dot.instruction->is_async) {
-    return out_.line("dot_by_mma_sync<{}, {}, {}>({}, layout{}, {}, {});", dtype == DType::bf16,
-                     columns, depth, sum, dot.layout, left, right);
-  }
+}
+
+void Printer::print_wgmma(const Op& op, const std::string& sum, bool accumulates) {
+  const Dot& dot = grid_.dot_of(op);
+  const Layout& layout = grid_.layouts[dot.layout];
+  const std::string left = factor_of(op, 0);
+  const int columns = layout.warp_columns(dot.shape);
   if (workarounds_.must_seem_to_write_left(op)) out_.line("seem_to_write({});", left);
-  out_.line("pin({});", sum);
+  if (!dot.is_promoted) out_.line("pin({});", sum);
   if (workarounds_.has_fresh_left(op.operands[0])) out_.line("pin({});", left);
   const int down = layout.warps_down() / 4;
   const bool has_own_rows = layout.across == 1 && layout.threads == threads();
-  out_.line("start_dot<{}, {}, {}, {}>({}, {}, {}, {} * 64, {} * {}, {});", step_name(grid_, op),
-            columns, depth, layout.row_period(), sum, left, right,
-            has_own_rows ? "group" : fmt::format("group % {}", down),
-            layout.across == 1 ? "0" : fmt::format("group / {} % {}", down, layout.across), columns,
-            accumulates);
+  const std::string sizes =
+      fmt::format("{}, {}, {}, {}", step_name(grid_, op), columns,
+                  in_pairs(grid_, op, padded_depth(dot)), layout.row_period());
+  const std::string operands = fmt::format(
+      "{}, {}, {}, {} * 64, {} * {}", sum, left, factor_of(op, 1),
+      has_own_rows ? "group" : fmt::format("group % {}", down),
+      layout.across == 1 ? "0" : fmt::format("group / {} % {}", down, layout.across), columns);
+  if (!dot.is_promoted) return out_.line("start_dot<{}>({}, {});", sizes, operands, accumulates);
+  out_.open("promote_dot<{}, {}, {}>({}, [&](int r, int c, f32 late_zero)", sizes,
+            step_columns(grid_, dot), in_pairs(grid_, op, dot.instruction->most_terms), operands);
+  Element element = element_at(dot.layout, kernel_.shape(op.result()), "c");
+  std::string scale = "1.0f";
+  if (op.operands.size() > 3) {
+    const Op* made = definitions_[op.operands[3]];
+    if (made != nullptr && made->code == Opcode::multiply &&
+        grid_.is_in_registers(made->result())) {
+      const std::string first = at(made->operands[0], element);
+      scale = fmt::format("fmaf({}, {}, late_zero)", first, at(made->operands[1], element));
+    } else {
+      scale = at(op.operands[3], element);
+    }
+  }
+  out_.line("return {};", scale);
+  out_.close(");");
 }
 
 void Printer::print_mma_wait(const Op& op) {

@@ -74,10 +74,23 @@ void describe_launch(const Grid& grid, Plan& plan, Launch& launch) {
 
 std::vector<std::string_view> headers_of(const Grid& grid) {
   const auto is_synchronous = [](const Dot& dot) { return !dot.instruction->is_async; };
+  const auto takes_bytes = [](const Dot& dot) { return dot.instruction->depth == 32; };
+  const auto is_typed = [&](const Op& op) {
+    if (!is_dot(op)) return false;
+    const Dot& dot = grid.dot_of(op);
+    return size_of(grid.kernel.dtype(op.operands[0])) == 1 ||
+           (is_synchronous(dot) && dot.instruction->method != DotInstruction::Method::whole);
+  };
+  const bool has_typed_dots = std::ranges::any_of(
+      grid.kernel.body.ops, [&](const Op& op) { return contains(op, is_typed); });
   std::vector<std::string_view> headers{"tiles.cuh", "shared_memory.cuh"};
   if (!grid.long_sums.empty()) headers.emplace_back("long_sums.cuh");
-  if (std::ranges::any_of(grid.dots, is_synchronous)) headers.emplace_back("mma_sync.cuh");
+  if (has_typed_dots || std::ranges::any_of(grid.dots, is_synchronous))
+    headers.emplace_back("mma_sync.cuh");
+  if (has_typed_dots) headers.emplace_back("typed_dots.cuh");
   if (grid.has_async_dots()) headers.emplace_back("hopper.cuh");
+  if (grid.has_async_dots() && std::ranges::any_of(grid.dots, takes_bytes))
+    headers.emplace_back("byte_wgmma.cuh");
   return headers;
 }
 

@@ -125,6 +125,7 @@ class Printer {
   // dots.cpp
   std::string factor_of(const Op& op, std::size_t side);
   void print_dot(const Op& op);
+  void print_wgmma(const Op& op, const std::string& sum, bool accumulates);
   void print_mma_wait(const Op& op);
   void declare_long_sums();
   void print_long_sum(const Op& op);

@@ -209,6 +209,12 @@ void Printer::print_pointwise(const Op& op) {
     fill(wide, op, op.operands[0]);
     return out_.line("nearest_{}({}, {});", code_.type(op.result()), name, wide);
   }
+  if (packs && size_of(kernel_.dtype(op.result())) == 1) {
+    return for_elements(op.attributes.layout, shape, 4, [&](const Element& element) {
+      declare_vector(op.operands[0], element.layout, shape, 4);
+      out_.line("{}[({}) / 4] = adjacent_bytes(vector);", name, slot(shape, element));
+    });
+  }
   for_elements(op.attributes.layout, shape, packs ? 2 : 1, [&](Element& element) {
     const std::string value =
         packs ? pair_at(op.operands[0], element.layout, shape, "c") : compute(op, element);

@@ -76,7 +76,7 @@ bool only_accumulates(const Grid& grid, Op& loop) {
   };
   const auto stays_pending = [&](const AccumulationStep& step) {
     const Op& op = *step.op;
-    return grid.is_async_dot(op) && outlasts(op.operands[0]) && outlasts(op.operands[1]);
+    return grid.can_overlap(op) && outlasts(op.operands[0]) && outlasts(op.operands[1]);
   };
   std::ptrdiff_t pending = 0;
   for (std::size_t i = 0; i < loop.results.size(); ++i) {

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <functional>
 #include <map>
+#include <numeric>
 #include <optional>
 #include <utility>
 
@@ -24,7 +25,12 @@ class LayoutAssigner {
     walk(grid_.program(), [&](Op& op) { survey(op); });
     for (const auto& [size, link] : links_) join(link.first, link.second);
     walk(grid_.program(), [&](const Op& op) {
-      if (op.code == Opcode::dot) prefer_left_in_registers(op);
+      if (op.code != Opcode::dot) return;
+      prefer(op.operands[0], left_layout(grid_, grid_.dot_of(op)));
+      for (const std::size_t side : {0, 1}) {
+        if (grid_.dot_of(op).must_transpose(side))
+          prefer(op.operands[side], layout_to_transpose(op.operands[side]));
+      }
     });
     for (const auto& [result, source] : outgrown_) {
       if (class_of(result).layout >= 0) join(result, source);
@@ -96,7 +102,10 @@ class LayoutAssigner {
     Class& own = class_of(node);
     own.largest = own.largest | grid_.extent_of(op);
     own.layout = std::max(own.layout, op.attributes.layout);
-    if (op.code == Opcode::dot) return link(node, op.operands[2]);
+    if (op.code == Opcode::dot) {
+      for (const Value operand : std::span(op.operands).subspan(2)) link(node, operand);
+      return;
+    }
     if (op.code == Opcode::transpose) return;
     // A gather can stay in registers only in its source's layout. That may not suit a larger
     // result, so the source follows such a result only where a dot has fixed its layout.
@@ -116,12 +125,17 @@ class LayoutAssigner {
     }
   }
 
-  void prefer_left_in_registers(const Op& op) {
-    const std::optional<Layout> wanted = left_layout(grid_, grid_.dot_of(op));
-    if (!wanted || !grid_.is_in_registers(op.operands[0])) return;
-    Class& left = class_of(op.operands[0]);
-    if (left.layout < 0 && !(wanted->is_transposed && left.touches_tensors))
-      left.layout = grid_.add(*wanted);
+  void prefer(Value factor, const std::optional<Layout>& wanted) {
+    if (!wanted || !grid_.is_in_registers(factor)) return;
+    Class& own = class_of(factor);
+    if (own.layout < 0 && !(wanted->is_transposed && own.touches_tensors))
+      own.layout = grid_.add(*wanted);
+  }
+
+  /// It loads a tile from shared memory, and stores the transpose, with few conflicts of banks.
+  [[nodiscard]] Layout layout_to_transpose(Value tile) const {
+    const int down = std::gcd(grid_.warps(), ceil_div(grid_.kernel.shape(tile).columns, 16));
+    return {Layout::Kind::mma, 32 * grid_.warps(), grid_.warps() / down, 2, true};
   }
 
   int layout_of(Value node) {

@@ -70,7 +70,7 @@ class LayoutConverter {
         op.operands[i] = factor(op, i, builder);
       } else if (op.code == Opcode::gather && i == 0) {
         op.attributes.flag = spills_transposed(op.operands[0]);
-        op.operands[0] = in_shared_memory(op.operands[0], builder);
+        op.operands[0] = in_shared_memory(op.operands[0], op.attributes.flag, builder);
       } else if (!is_access || i < 3 || (op.code == Opcode::write && i + 1 == op.operands.size())) {
         op.operands[i] = in_layout(op.operands[i], op.attributes.layout, builder);
       }
@@ -123,7 +123,7 @@ class LayoutConverter {
     const Value own = write.results[0] = kernel_.new_value_like(result);
     const int layout = write.attributes.layout;
     builder.add(write.code) = std::move(write);
-    const auto [slot, is_transposed] = spill(own, builder, layout);
+    const auto [slot, is_transposed] = spill(own, spills_transposed(own), layout, builder);
     Op& load = builder.add(Opcode::load_shared, {slot});
     load.results = {result};
     load.attributes = {.layout = layout, .number = 1, .flag = is_transposed};
@@ -138,16 +138,18 @@ class LayoutConverter {
 
   /// Stores a tile to a new buffer. Gives the slot, and whether that holds the transpose.
   std::pair<Value, bool> spill(Value value, Builder& builder) {
-    return spill(value, builder,
-                 grid_.is_in_registers(value)
-                     ? home(value)
-                     : grid_.add(blocked_layout(32 * grid_.warps(), kernel_.shape(value), 4)));
+    return spill(value, spills_transposed(value), layout_to_store(value), builder);
   }
 
-  std::pair<Value, bool> spill(Value value, Builder& builder, int layout) {
+  int layout_to_store(Value value) {
+    return grid_.is_in_registers(value)
+               ? home(value)
+               : grid_.add(blocked_layout(32 * grid_.warps(), kernel_.shape(value), 4));
+  }
+
+  std::pair<Value, bool> spill(Value value, bool is_transposed, int layout, Builder& builder) {
     const Shape shape = kernel_.shape(value);
     const Layout own = grid_.layouts[layout];
-    const bool is_transposed = spills_transposed(value);
     const Shape stored = is_transposed ? shape.transposed() : shape;
     const std::string& name = kernel_.values[value].name;
     const int buffer = grid_.add(Buffer{
@@ -176,10 +178,11 @@ class LayoutConverter {
     return made;
   }
 
-  Value in_shared_memory(Value tile, Builder& builder) {
-    if (!made_.contains({tile, Storage::shared, 0}))
-      made_[{tile, Storage::shared, 0}] = spill(tile, builder).first;
-    return made_.at({tile, Storage::shared, 0});
+  Value in_shared_memory(Value tile, bool is_transposed, Builder& builder) {
+    const std::tuple key{tile, Storage::shared, is_transposed ? 1 : 0};
+    if (!made_.contains(key))
+      made_[key] = spill(tile, is_transposed, layout_to_store(tile), builder).first;
+    return made_.at(key);
   }
 
   Value factor(const Op& op, std::size_t side, Builder& builder) {
@@ -189,8 +192,10 @@ class LayoutConverter {
       const std::optional<Layout> left = left_layout(grid_, dot);
       if (side == 0 && left && (!grid_.is_in_registers(tile) || grid_.layout_of(tile) == *left))
         return packed(tile, grid_.add(*left), builder);
-      dot.is_transposed[side] ^= spills_transposed(tile);
-      tile = in_shared_memory(tile, builder);
+      const bool is_transposed =
+          dot.instruction->transposes ? spills_transposed(tile) : dot.must_transpose(side);
+      dot.is_transposed[side] ^= is_transposed;
+      tile = in_shared_memory(tile, is_transposed, builder);
     }
     make_room(grid_.buffer_of(tile), dot, side);
     return tile;
@@ -233,7 +238,7 @@ class LayoutConverter {
 
   Grid& grid_;
   ir::Kernel& kernel_;
-  /// The copies that this block has made, by their storage and layout.
+  /// The copies that this block has made, by their storage, and their layout or orientation.
   std::map<std::tuple<Value, Storage, int>, Value> made_;
 };
 

@@ -23,11 +23,13 @@ class LoopRotation {
   [[nodiscard]] bool is_wanted() const {
     int count = 0;
     bool is_innermost = true;
+    bool has_promoted_dot = false;
     walk(loop_.body(), [&](const Op& op) {
       if (grid_.is_async_dot(op)) ++count;
+      has_promoted_dot |= is_dot(op) && grid_.dot_of(op).is_promoted;
       is_innermost &= op.code != Opcode::loop || !contains(op, is_dot);
     });
-    return count > 1 && is_innermost && !only_accumulates(grid_, loop_.op);
+    return count > 1 && is_innermost && !has_promoted_dot && !only_accumulates(grid_, loop_.op);
   }
 
   /// Whether the loop can be rotated. It remarks on what the author could change.

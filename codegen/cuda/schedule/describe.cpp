@@ -32,14 +32,23 @@ std::string describe(const Buffer& buffer) {
                      buffer.is_shared_by_cluster ? " with multicast" : "", buffer.bytes());
 }
 
+std::string describe_method(const Dot& dot) {
+  switch (dot.instruction->method) {
+    case DotInstruction::Method::tf32: return " in TF32";
+    case DotInstruction::Method::split: return " on bf16 parts";
+    case DotInstruction::Method::whole: break;
+  }
+  return dot.is_promoted ? fmt::format(" in sums of {}", dot.instruction->most_terms) : "";
+}
+
 std::string describe_dot(const Grid& grid, const Op& op) {
   const Dot& dot = grid.dot_of(op);
   const Layout& layout = grid.layouts[dot.layout];
   const Shape shape = layout.orient(dot.shape);
   return fmt::format(
-      "{} x {} x {} by {}{}, {} x {} warps{}", shape.rows, shape.columns, dot.depth,
-      dot.instruction->name, layout.is_transposed ? ", transposed" : "", layout.warps_down(),
-      layout.across,
+      "{} x {} x {} by {}{}{}, {} x {} warps{}", shape.rows, shape.columns, dot.depth,
+      dot.instruction->name, describe_method(dot), layout.is_transposed ? ", transposed" : "",
+      layout.warps_down(), layout.across,
       grid.storage(op.operands[0]) == Storage::packed ? ", left from registers" : "");
 }
 

@@ -55,7 +55,8 @@ int Grid::slots(ir::Value value) const {
   if (!is_in_registers(value)) return 0;
   const Layout& layout = layout_of(value);
   const int elements = layout.slots(layout.orient(kernel.shape(value)));
-  return storage(value) == ir::Storage::packed ? elements / 2 : elements;
+  if (storage(value) != ir::Storage::packed) return elements;
+  return elements * ir::bits_of(kernel.dtype(value)) / 32;
 }
 
 ir::Shape Grid::extent_of(const Op& op) const {

@@ -10,7 +10,8 @@
 //   shuffle (x, lane, slot)   what that lane of this warp has in that slot of x, or 0 for a slot
 //                          below 0, as `shuffles[number]` plans it
 //   vote (mask)            whether it holds anywhere in this warp
-//   dot, mma_start (a, b, addend)   `dots[number]`; the second returns before its result is there
+//   dot, mma_start (a, b, addend)   `dots[number]`; the second returns before its result is there.
+//                          A promoted one may have a fourth operand, which scales its product
 //   mma_wait (values...)   until at most `number` are pending, which leaves those values complete
 //   set_aside (sum, steps), scale_aside (factor), add_aside (sum)   see split_long_sums
 //
@@ -124,6 +125,17 @@ struct Dot {
   int depth = 0;
   /// Whether each factor is the transpose of the operand.
   std::array<bool, 2> is_transposed{};
+  /// Whether it waits for each short sum of the tensor cores, and adds that to its result.
+  bool is_promoted = false;
+
+  /// Whether the depth goes down the columns of that operand.
+  [[nodiscard]] bool depth_runs_down(std::size_t side) const {
+    return is_transposed[side] != (side == 1);
+  }
+  /// Whether that operand must be transposed before the instruction can take it.
+  [[nodiscard]] bool must_transpose(std::size_t side) const {
+    return !instruction->transposes && depth_runs_down(side);
+  }
 };
 
 struct Shuffle {
@@ -206,6 +218,10 @@ struct Grid {
   }
   [[nodiscard]] const Dot& dot_of(const ir::Op& op) const { return dots[op.attributes.number]; }
   [[nodiscard]] bool is_async_dot(const ir::Op& op) const;
+  /// Whether other work can go on while it is pending.
+  [[nodiscard]] bool can_overlap(const ir::Op& op) const {
+    return is_async_dot(op) && !dot_of(op).is_promoted;
+  }
   [[nodiscard]] bool has_async_dots() const;
   /// Whether an atomic write is a sum of f32 that gives no old values.
   [[nodiscard]] bool only_adds_f32(const ir::Op& write) const;

@@ -7,8 +7,13 @@
 namespace kiln::codegen::cuda {
 
 /// Chooses the number of warps, and for each dot an instruction, a layout and an orientation. A
-/// dot's factors lose their transposes. Tiles that are no function of the indices go to registers.
+/// dot's factors lose their transposes, and the masks that make them TF32. 8-bit floats that no
+/// instruction takes are widened. Tiles that are no function of the indices go to registers.
 Grid select_instructions(Grid grid);
+
+/// Finds the dots that would make longer sums than their instruction keeps accurate. The addition
+/// that each then needs also takes in the `fma` that scales its product.
+Grid promote_sums(Grid grid);
 
 /// Changes nothing, but tells the author of slow ways to say a thing that no later pass can mend.
 Grid remark_on_spellings(Grid grid);

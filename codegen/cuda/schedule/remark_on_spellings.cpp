@@ -16,11 +16,11 @@ void remark_on_widened_dot(Grid& grid, const std::vector<const Op*>& definitions
                                                                            : factor);
   };
   const DType narrow = narrow_type(dot.operands[0]);
-  if (ir::is_half(grid.kernel.dtype(dot.operands[0])) || !ir::is_half(narrow) ||
+  if (grid.kernel.dtype(dot.operands[0]) != DType::f32 || !ir::is_narrow_float(narrow) ||
       narrow != narrow_type(dot.operands[1])) {
     return;
   }
-  grid.remark(dot.location, "this 'dot' uses no tensor cores: its factors are widened to f32",
+  grid.remark(dot.location, "this 'dot' is slower than it need be: its factors are widened to f32",
               fmt::format("leave them in {}; the sum is in f32 either way", name_of(narrow)));
 }
 

@@ -105,8 +105,10 @@ std::vector<Budget> budgets_for(int stages) {
 }  // namespace
 
 Grid schedule(const ir::Program& program, const ir::Stage& stage, const PassObserver& observe) {
-  const Grid start = select_instructions(grid_of(program, stage));
+  Grid start = select_instructions(grid_of(program, stage));
   if (observe) observe("select_instructions", start);
+  start = promote_sums(std::move(start));
+  if (observe) observe("promote_sums", start);
   const int asked = start.schedule.stages;
   int least_bytes = 0;
   const std::vector<Budget> budgets =

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <optional>
+#include <set>
 #include <utility>
 
 #include "codegen/cuda/schedule/addressing.hpp"
@@ -12,7 +13,57 @@
 namespace kiln::codegen::cuda {
 namespace {
 
+using Definitions = std::vector<const Op*>;
+using Method = DotInstruction::Method;
+
 constexpr int usual_warps = 8;
+
+/// The operand of the operation that defines the value, if that is a `code`.
+Value source_of(const Definitions& definitions, Value value, Opcode code) {
+  const Op* op = value == no_value ? nullptr : definitions[value];
+  return op != nullptr && op->code == code ? op->operands[0] : no_value;
+}
+
+/// The f32 of which the value keeps only TF32's bits, or no_value.
+Value before_tf32(const Grid& grid, const Definitions& definitions, Value value) {
+  const Value bits = source_of(definitions, value, Opcode::bitcast);
+  const Value whole =
+      source_of(definitions, source_of(definitions, bits, Opcode::bit_and), Opcode::bitcast);
+  if (whole == no_value || grid.kernel.dtype(whole) != DType::f32) return no_value;
+  const Op* mask = definitions[definitions[bits]->operands[1]];
+  const bool keeps_tf32 =
+      mask != nullptr && mask->code == Opcode::constant && mask->literal.bits == tf32_bits;
+  return keeps_tf32 ? whole : no_value;
+}
+
+/// A factor, without what an instruction can do to it on the way.
+struct Factor {
+  Value tile = no_value;
+  bool is_transposed = false, is_tf32 = false;
+};
+
+Factor bare(const Grid& grid, const Definitions& definitions, Value tile, bool takes_tf32) {
+  Factor factor{tile};
+  while (true) {
+    const Value turned = source_of(definitions, factor.tile, Opcode::transpose);
+    const Value whole = takes_tf32 ? before_tf32(grid, definitions, factor.tile) : no_value;
+    if (turned == no_value && whole == no_value) return factor;
+    factor = {turned != no_value ? turned : whole, factor.is_transposed != (turned != no_value),
+              factor.is_tf32 || whole != no_value};
+  }
+}
+
+/// Each thread that meets a vector must hold it, which tensor cores do not see to.
+bool has_vectors(const Grid& grid, const Op& dot) {
+  return !grid.kernel.shape(dot.operands[0]).is_matrix() ||
+         !grid.kernel.shape(dot.operands[1]).is_matrix();
+}
+
+bool is_tf32(const Grid& grid, const Definitions& definitions, const Op& dot) {
+  return grid.kernel.dtype(dot.operands[0]) == DType::f32 && !has_vectors(grid, dot) &&
+         bare(grid, definitions, dot.operands[0], true).is_tf32 &&
+         bare(grid, definitions, dot.operands[1], true).is_tf32;
+}
 
 int warps_without_dots(const Grid& grid) {
   Shape largest;
@@ -30,7 +81,7 @@ int warps_without_dots(const Grid& grid) {
 }
 
 /// A warp for each band of the largest result, and more where registers or wgmma want them.
-int choose_warps(const Grid& grid) {
+int choose_warps(const Grid& grid, const Definitions& definitions) {
   constexpr int most_accumulators = 192;
   Shape largest{0, 0};
   int elements = 0;
@@ -38,7 +89,8 @@ int choose_warps(const Grid& grid) {
     if (op.code != Opcode::dot) return;
     const Shape shape = grid.kernel.shape(op.result());
     if (shape.size() > largest.size()) largest = shape;
-    if (ir::is_half(grid.kernel.dtype(op.operands[0]))) elements += shape.size();
+    if (grid.kernel.dtype(op.operands[0]) != DType::f32 || is_tf32(grid, definitions, op))
+      elements += shape.size();
   });
   if (largest.size() == 0) return warps_without_dots(grid);
   const int bands = ceil_div(largest.rows, 16);
@@ -53,25 +105,32 @@ int choose_warps(const Grid& grid) {
 
 class DotSelector {
  public:
-  DotSelector(Grid& grid, const std::vector<const Op*>& definitions, Op& op)
-      : grid_(grid), op_(op), shape_(grid.kernel.shape(op.result())) {
+  /// Among dots of other shapes, which it may meet, a dot keeps each row in one warp if it can.
+  DotSelector(Grid& grid, const Definitions& definitions, Op& op)
+      : grid_(grid),
+        op_(op),
+        shape_(grid.kernel.shape(op.result())),
+        is_tf32_(is_tf32(grid, definitions, op)),
+        has_vectors_(has_vectors(grid, op)),
+        is_alone_(!contains(grid.kernel.body.ops.back(), [&](const Op& other) {
+          return other.code == Opcode::dot && grid.kernel.shape(other.result()) != shape_;
+        })) {
     dot_.depth = grid.kernel.shape(op.operands[0]).columns;
     for (const int side : {0, 1}) {
-      Value& factor = op.operands[side];
-      while (definitions[factor] != nullptr && definitions[factor]->code == Opcode::transpose) {
-        factor = definitions[factor]->operands[0];
-        dot_.is_transposed[side] = !dot_.is_transposed[side];
-      }
+      const Factor factor = bare(grid, definitions, op.operands[side], is_tf32_);
+      op.operands[side] = factor.tile;
+      dot_.is_transposed[side] = factor.is_transposed;
     }
   }
 
   void select() {
     const DType dtype = grid_.kernel.dtype(op_.operands[0]);
-    // Each thread that meets a vector must hold it, which tensor cores do not see to.
-    const bool has_vectors = std::min({shape_.rows, shape_.columns, dot_.depth}) == 1;
     for (const DotInstruction& instruction : dot_instructions) {
-      if (!(grid_.features.*instruction.feature) || !instruction.factors.contains(dtype) ||
-          (instruction.uses_tensor_cores() && has_vectors)) {
+      const bool takes_type = instruction.factors.contains(dtype) ||
+                              (ir::is_quarter(dtype) && instruction.factors.contains(DType::f16));
+      if (!(grid_.features.*instruction.feature) || !takes_type ||
+          (instruction.method == Method::tf32) != is_tf32_ ||
+          (instruction.uses_tensor_cores() && has_vectors_)) {
         continue;
       }
       try_layouts(instruction, false);
@@ -85,7 +144,7 @@ class DotSelector {
     op_.attributes = {.layout = dot_.layout = grid_.add(layout_),
                       .number = static_cast<int>(grid_.dots.size())};
     grid_.dots.push_back(dot_);
-    if (ir::is_half(dtype)) remark();
+    remark(dtype);
   }
 
  private:
@@ -112,11 +171,16 @@ class DotSelector {
     // ptxas must fit each wgmma into an even share of the registers: 128 with three groups and a
     // producer, and 96 with four.
     if (instruction.is_async) most = std::min(most, 384 - 16 * grid_.warps());
-    if (share > most) return std::nullopt;
+    if (share > most || (instruction.is_async && share % instruction.share_step != 0))
+      return std::nullopt;
+    if (instruction.method == Method::split &&
+        (layout.padded(shape) != shape || dot_.depth % instruction.depth != 0)) {
+      return std::nullopt;
+    }
     if (layout.across > 1) {
       // A descriptor steps from panel to panel only from the start of one.
       const bool lies_in_panels =
-          layout.is_transposed ? dot_.is_transposed[0] : !dot_.is_transposed[1];
+          instruction.transposes && dot_.depth_runs_down(layout.is_transposed ? 0 : 1);
       if (share % instruction.share_step != 0 ||
           (instruction.is_async && lies_in_panels && share % 64 != 0 && share != 32)) {
         return std::nullopt;
@@ -124,11 +188,28 @@ class DotSelector {
     }
     // Each band loads its left factor anew, and a transposed result is slower to store.
     const int bands = ceil_div(shape.rows, layout.row_period());
-    return bands * (share + 16) * instruction.cost * (layout.is_transposed ? 5 : 4);
+    const int lines = is_alone_ ? 16 * bands + share : 0;
+    return (bands * (share + 16) * instruction.cost + lines * instruction.line_cost) *
+           (layout.is_transposed ? 5 : 4);
   }
 
-  void remark() {
-    if (!dot_.instruction->uses_tensor_cores()) {
+  void remark(DType dtype) {
+    if (dot_.must_transpose(0) || dot_.must_transpose(1)) {
+      grid_.remark(op_.location,
+                   fmt::format("a factor of this 'dot' is transposed through registers: tensor "
+                               "cores take {} only with the depth along its rows",
+                               is_tf32_ ? "TF32" : name_of(dtype)),
+                   "give both tensors the depth as their last axis, and write "
+                   "dot(a, transpose(b))");
+    }
+    if (dtype == DType::f32 && !is_tf32_) {
+      if (dot_.instruction->uses_tensor_cores() ||
+          std::min({shape_.rows, shape_.columns, dot_.depth}) < 16) {
+        return;
+      }
+      grid_.remark(op_.location, "this f32 'dot' uses no tensor cores: its sizes do not fit them",
+                   "make them multiples of 16, and give each warp as many rows or columns");
+    } else if (!dot_.instruction->uses_tensor_cores()) {
       grid_.remark(op_.location, "this 'dot' has a side of 1, and uses no tensor cores",
                    "multiply and use 'row_sum', or take 8 rows or columns at once");
     } else if (grid_.features.has_wgmma && !dot_.instruction->is_async &&
@@ -147,23 +228,58 @@ class DotSelector {
   Grid& grid_;
   Op& op_;
   Shape shape_;
+  bool is_tf32_, has_vectors_, is_alone_;
   Dot dot_;
   Layout layout_;
   int cost_ = 0;
 };
 
+/// Each is widened once, right where it is made, and so outside the loops that only use it.
+void widen_quarters(Grid& grid) {
+  const auto for_narrow_factors = [&](Op& op, const auto& visit) {
+    for (std::size_t side = 0; op.code == Opcode::dot && side < 2; ++side) {
+      if (!grid.dot_of(op).instruction->factors.contains(grid.kernel.dtype(op.operands[side])))
+        visit(op.operands[side]);
+    }
+  };
+  std::set<Value> narrow;
+  walk(grid.program(),
+       [&](Op& op) { for_narrow_factors(op, [&](Value tile) { narrow.insert(tile); }); });
+  const auto widened = [&](Value tile, Builder& builder) {
+    const Value wide = builder.cast(tile, DType::f16);
+    grid.kernel.values[wide].storage = grid.storage(tile);
+    return wide;
+  };
+  Replacements made;
+  for_each_block(grid.program(), [&](Block& block) {
+    for (Op& op : std::exchange(block.ops, {})) {
+      Builder builder(grid.kernel, block.ops, op.location);
+      for_narrow_factors(op, [&](Value& tile) {
+        tile = made.contains(tile) ? made[tile] : widened(tile, builder);
+      });
+      const std::vector<Value> results = op.results;
+      block.ops.push_back(std::move(op));
+      for (const Value tile : results) {
+        if (narrow.contains(tile)) made[tile] = widened(tile, builder);
+      }
+    }
+  });
+}
+
 }  // namespace
 
 Grid select_instructions(Grid grid) {
-  grid.roles = {{"consumers", grid.schedule.warps > 0 ? grid.schedule.warps : choose_warps(grid)}};
+  const Definitions definitions = definitions_in(grid.kernel, grid.kernel.body);
+  const int asked = grid.schedule.warps;
+  grid.roles = {{"consumers", asked > 0 ? asked : choose_warps(grid, definitions)}};
   const Addressing addressing(grid);
   for (Value value = 0; value < grid.kernel.values.size(); ++value) {
     if (!addressing.is_formula(value)) grid.kernel.values[value].storage = Storage::registers;
   }
-  const std::vector<const Op*> definitions = definitions_in(grid.kernel, grid.kernel.body);
   walk(grid.program(), [&](Op& op) {
     if (op.code == Opcode::dot) DotSelector(grid, definitions, op).select();
   });
+  widen_quarters(grid);
   return without_dead_code(std::move(grid));
 }
 

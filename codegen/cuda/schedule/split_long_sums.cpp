@@ -38,7 +38,7 @@ class SumSplitter {
   };
 
   /// So many terms lose less than rounding the sum to their own type does.
-  static int most_terms(DType dtype) { return dtype == DType::f16 ? 1 << 14 : 1 << 16; }
+  static int most_terms(DType dtype) { return dtype == DType::bf16 ? 1 << 16 : 1 << 14; }
 
   [[nodiscard]] bool is_short(const Op& loop, int iterations) const {
     const Op* first = definitions_[loop.operands[0]];
@@ -60,8 +60,9 @@ class SumSplitter {
     int length = 1 << 30;
     for (const AccumulationStep& step : steps) {
       if (step.factor != no_value && layout.orient(kernel_.shape(step.factor)).columns > 1) return;
-      if (step.op->code != Opcode::dot || !grid_.dot_of(*step.op).instruction->uses_tensor_cores())
-        continue;
+      if (step.op->code != Opcode::dot) continue;
+      const DotInstruction& instruction = *grid_.dot_of(*step.op).instruction;
+      if (!instruction.uses_tensor_cores() || instruction.most_terms > 0) continue;
       // Outer loops are visited first.
       if (claimed_.contains(step.op)) return;
       const int most = most_terms(kernel_.dtype(step.op->operands[0]));

@@ -42,9 +42,10 @@ std::vector<Demand> find_demands(const Grid& grid) {
                            demands[op->result()].feeds_dot;
     for (std::size_t i = 0; i < op->operands.size(); ++i) {
       Demand& demand = demands[op->operands[i]];
-      const bool is_factor = op->code == Opcode::dot && i < 2;
+      const bool is_multiplied = op->code == Opcode::dot && i < 2;
+      const bool is_factor = is_multiplied && !grid.dot_of(*op).must_transpose(i);
       (is_factor ? demand.is_factor : demand.is_computed_on) = true;
-      demand.feeds_dot |= is_factor || passes_on;
+      demand.feeds_dot |= is_multiplied || passes_on;
       if (is_factor)
         demand.needs_zeros |= grid.dot_of(*op).depth % grid.dot_of(*op).instruction->depth != 0;
     }
@@ -145,7 +146,8 @@ class LoadStager {
     }
     if (access.corner().size() > 5) return "it has more than 5 axes";
     if (buffer.shape.rows > 256) return "the tile has more than 256 rows";
-    if (buffer.pads_with_zeros) return "the depth of its 'dot' is no multiple of 16";
+    if (buffer.pads_with_zeros)
+      return fmt::format("the depth of its 'dot' is no multiple of {}", 32 / size_of(buffer.dtype));
     return std::nullopt;
   }
 
@@ -230,7 +232,8 @@ class LoadStager {
     Replacements slots;
     rewrite(grid_.kernel, grid_.program(), [&](Op& op, Builder& builder) {
       for (std::size_t side = 0; op.code == Opcode::dot && side < 2; ++side) {
-        if (slots.contains(op.operands[side])) op.operands[side] = slots[op.operands[side]];
+        if (slots.contains(op.operands[side]) && !grid_.dot_of(op).must_transpose(side))
+          op.operands[side] = slots[op.operands[side]];
       }
       if (op.code != Opcode::read) return false;
       if (const auto twin = twins_.find(op.result()); twin != twins_.end()) {

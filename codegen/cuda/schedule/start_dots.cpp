@@ -34,7 +34,8 @@ class DotStarter {
       // ptxas would move this wait up among the dots, so the store's own dot comes first.
       if (op.code == Opcode::wait_stores) land_inputs_of(*(&op + 1), false);
       const bool is_async = grid_.is_async_dot(op);
-      if (!op.blocks.empty() && contains(op, is_dot)) land(pending_.size());
+      const bool is_promoted = is_async && !grid_.can_overlap(op);
+      if (is_promoted || (!op.blocks.empty() && contains(op, is_dot))) land(pending_.size());
       if (!is_async && reads_accumulator(op)) land(pending_.size());
       land_inputs_of(op, is_async);
       if (op.code == Opcode::mma_wait) continue;
@@ -48,6 +49,7 @@ class DotStarter {
         pending_.push_back({op});
       }
       block_.ops.push_back(std::move(op));
+      if (is_promoted) land(pending_.size());
     }
   }
 

@@ -33,7 +33,8 @@ class ScheduleVerifier {
       case Opcode::mma_start:
         if (grid_.storage(in[0]) != Storage::packed) expect(in[0], Storage::shared);
         expect(in[1], Storage::shared);
-        return expect_in_layout(in[2]);
+        for (const Value operand : std::span(in).subspan(2)) expect_in_layout(operand);
+        return;
       case Opcode::mma_wait: return;
       case Opcode::write: expect_in_layout(in.back()); [[fallthrough]];
       case Opcode::read:

@@ -151,6 +151,11 @@ Generator::Expression Generator::factor(Shape shape, DType dtype, int depth) {
 
 Generator::Expression Generator::dot(Shape shape, int depth, const std::string& addend) {
   ++dots_;
+  if (seed_ >= first_typed_seed && !dice_.one_in(6)) {
+    Expression product = typed_dot(shape, depth);
+    if (!addend.empty()) product.text = fmt::format("({} + {})", addend, product.text);
+    return product;
+  }
   const int length = dice_.pick(sizes_);
   const DType dtype = is_odd() && shape.size() * length <= 1 << 18 ? DType::f32 : half_;
   // Attention's second dot takes its first.
@@ -160,6 +165,21 @@ Generator::Expression Generator::dot(Shape shape, int depth, const std::string& 
   const Expression b = factor({length, shape.columns}, dtype, depth - 1);
   return {fmt::format("dot({}, {}{}{})", a.text, b.text, addend.empty() ? "" : ", ", addend),
           DType::f32, shape, a.bound * b.bound * length};
+}
+
+Generator::Expression Generator::typed_dot(Shape shape, int depth) {
+  const int length = dice_.pick(sizes_);
+  const DType left = dice_.pick({DType::i8, DType::f8e4m3, DType::f8e5m2, DType::f32});
+  const DType right = ir::is_quarter(left) ? dice_.pick({DType::f8e4m3, DType::f8e5m2}) : left;
+  const bool is_second = depth > 2 && dots_ < 4 && dice_.one_in(3);
+  const Expression a = is_second ? as(left, below(5, let(dot({shape.rows, length}, depth - 1))))
+                                 : factor({shape.rows, length}, left, depth);
+  const Expression b = factor({length, shape.columns}, right, depth - 1);
+  const char* rounding = left == DType::f32 && !dice_.one_in(3) ? "tf32" : "";
+  std::string text = fmt::format("f32(dot({0}({1}), {0}({2})))", rounding, a.text, b.text);
+  if (dice_.one_in(3))
+    text = fmt::format("({} * {})", text, as(DType::f32, below(1, repeating(shape, 1))).text);
+  return {text, DType::f32, shape, a.bound * b.bound * length};
 }
 
 std::string Generator::mask(Shape shape, int depth) {

@@ -21,6 +21,9 @@ struct Sample {
   Call call;
 };
 
+/// From this seed on, most dots have 8-bit or TF32 factors.
+inline constexpr int first_typed_seed = 1 << 16;
+
 class Generator {
  public:
   /// The grid repeats its work on more of its outputs until it has `least_programs`.
@@ -91,6 +94,7 @@ class Generator {
   Expression reduction(Shape shape, int depth);
   Expression factor(Shape shape, DType dtype, int depth);
   Expression dot(Shape shape, int depth, const std::string& addend = {});
+  Expression typed_dot(Shape shape, int depth);
   std::string mask(Shape shape, int depth);
   std::string condition();
   /// A scalar from 0 up to `count`, which only the kernel's tiles can tell.

@@ -91,6 +91,16 @@ TEST_CASE("random tiled kernels agree with the interpreter on a GPU", "[gpu]") {
   CHECK(failures_on(chosen_seeds(), is_gpu, 300) == 0);
 }
 
+TEST_CASE("random tiled kernels with 8-bit and TF32 dots agree with the interpreter",
+          "[dots][slow]") {
+  const Seeds seeds = Seeds::chosen({0, 47}, all_seeds);
+  const auto is_wanted = [](const Lowering& on) {
+    return on.name != "interpreter" && on.older_level == 0;
+  };
+  constexpr int offset = tiled::first_typed_seed;
+  CHECK(failures_on({offset + seeds.first, offset + seeds.last}, is_wanted) == 0);
+}
+
 TEST_CASE("the usual seeds between them have every operation of a schedule", "[coverage][slow]") {
   // A `share` becomes a `send` or a `receive`.
   std::set<std::string_view> missing{"barrier", "dot", "columns_below"};
