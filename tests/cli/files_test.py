@@ -110,12 +110,31 @@ def test_state_saved_as_a_model_pairs_with_the_model_by_name(kiln):
     assert read(kiln, "m.safetensors") == {"h.2.w": [1.5, 1.5], "h.10.w": [1.5]}
 
 
+def test_8_bit_floats_are_read_and_saved(kiln):
+    kiln.write("m.safetensors", encode({"x": entry("F8_E4M3", [3], [0, 3])}, b"\x38\xc4\x7e"))
+    kiln.write(
+        "k.kiln", "kernel k(x: f8e4m3[n], y: out f8e5m2[n]) { each i in n { y[i] = f8e5m2(x[i]) } }"
+    )
+    kiln.run("k.kiln --inputs m.safetensors --output out.safetensors --check")
+    ((_, saved),) = deserialize((kiln.folder / "out.safetensors").read_bytes())
+    assert (saved["dtype"], bytes(saved["data"])) == ("F8_E5M2", b"\x3c\xc2\x5f")  # 1, -3, 448
+
+
+def test_8_bit_floats_are_filled_within_their_range(kiln):
+    kiln.write(
+        "k.kiln", "kernel k<T: any>(x: T[n], y: out f32[n]) { each i in n { y[i] = f32(x[i]) } }"
+    )
+    kiln.run("k.kiln x=torch.float8_e4m3fn[999]:8..12 --output out.safetensors")
+    assert set(read(kiln, "out.safetensors")["y"]) == {8, 9, 10, 11, 12}
+    assert "f8e4m3" in kiln.refusal("run k.kiln x=f8e4m3[4]:500")
+
+
 def test_a_dtype_that_kiln_lacks_is_refused_unless_excluded_and_then_kept(kiln):
-    header = {"q": entry("F8_E4M3", [3], [0, 3]), "w": entry("F32", [1], [3, 7])}
+    header = {"q": entry("F8_E8M0", [3], [0, 3]), "w": entry("F32", [1], [3, 7])}
     kiln.write("m.safetensors", encode(header, b"abc" + struct.pack("<f", 4)))
     kiln.write("scale.kiln", SCALE)
     call = "scale.kiln x=m.safetensors --output x=m.safetensors"
-    assert "tensor 'q' of 'm.safetensors' has dtype 'F8_E4M3'" in kiln.refusal(
+    assert "tensor 'q' of 'm.safetensors' has dtype 'F8_E8M0'" in kiln.refusal(
         f"run {call}", code=1
     )
     kiln.run(f"{call} --exclude q")

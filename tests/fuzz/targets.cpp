@@ -161,7 +161,7 @@ void read_safetensors(std::string_view input) {
 std::vector<std::string> safetensors_seeds() {
   const std::string header =
       R"({"__metadata__":{"format":"pt"},"h.2":{"dtype":"F32","shape":[2,1],"data_offsets":[0,8]},)"
-      R"("h.10":{"dtype":"F8_E4M3","shape":[],"data_offsets":[8,9]}})";
+      R"("h.10":{"dtype":"F8_E8M0","shape":[],"data_offsets":[8,9]}})";
   const std::uint64_t size = header.size();
   return {std::string(reinterpret_cast<const char*>(&size), sizeof size) + header + "123456789"};
 }

@@ -38,8 +38,8 @@ TEST_CASE("a wrong signature is refused at the parameter") {
       {"kernel k(x: f32, `x`: f32) {}", "'x' is already defined",
        "it was defined at test.kiln:2:10"},
       {"kernel k(x: `float`) {}", "unknown type 'float'",
-       "a type is bool, i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32 or f64, or a "
-       "variable declared as in <T: float>"},
+       "a type is bool, i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64, f8e4m3 or "
+       "f8e5m2, or a variable declared as in <T: float>"},
       {"kernel k() {} kernel `k`() {}", "kernel 'k' is defined twice"},
       {"const A = 1 const `A` = 2", "'A' is defined twice"},
   };

@@ -29,7 +29,8 @@ Call scatter(DType dtype, bool in_grid) {
 
 TEST_CASE("atomic updates of every type start from their identity in an out tensor") {
   std::map<std::string, Problem> problems;
-  for (const DType dtype : ir::numbers.members()) {
+  // The sums of 8-bit floats would round, and so depend on their order.
+  for (const DType dtype : (ir::integers | ir::floats).members()) {
     for (const bool in_grid : {false, true}) {
       const Call call = scatter(dtype, in_grid);
       const bool is_float = ir::is_float(dtype);

@@ -88,7 +88,7 @@ def test_an_integer_is_never_wrapped(fill):
         ({"x": None}, "'x' is missing"),
         ({"x": {}}, "'x' must be a tensor, but got the dict {}"),
         ({"x": torch.ones(4, dtype=torch.complex64)}, "'x' is complex"),
-        ({"x": torch.ones(4).to(torch.float8_e5m2)}, "'x' has a dtype that Kiln lacks"),
+        ({"x": torch.ones(4).to(torch.float8_e5m2fnuz)}, "'x' has a dtype that Kiln lacks"),
         ({"x": torch.ones(4, device="meta")}, "'x' cannot be read"),
         ({"x": torch.ones(4).to_sparse()}, "'x' is sparse, but must be dense"),
         ({"x": np.array(["a"] * 4)}, "'x' cannot be read"),

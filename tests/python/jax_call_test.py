@@ -78,7 +78,7 @@ def test_every_dtype_passes_in_a_list():
     with jax.enable_x64():
         arrays = [jnp.arange(2 + i).astype(dtype) for i, dtype in enumerate(DTYPES.values())]
         copies = jax.jit(lambda x: call(copy, x))(arrays)
-    assert len(copies) == 13
+    assert len(copies) == 15
     assert [(y.dtype, y.tolist()) for y in copies] == [(x.dtype, x.tolist()) for x in arrays]
     assert call(copy, []) == []
 

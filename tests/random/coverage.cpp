@@ -202,7 +202,7 @@ Features required_features() {
     for (const DType to : ir::all_dtypes.members()) {
       if (to != from) required.insert(conversion(Opcode::cast, from, to));
     }
-    for (const DType to : bitcast_partners(from))
+    for (const DType to : bitcast_partners(from).members())
       required.insert(conversion(Opcode::bitcast, from, to));
     for (const ir::Scalar value : special_values(from)) required.insert(input(value));
   }

@@ -13,7 +13,8 @@ namespace kiln::test {
 /// no two arguments of one call may roll: C++ leaves their order open, except inside braces.
 class Dice {
  public:
-  explicit Dice(std::uint64_t seed) : engine_(seed) {}
+  explicit Dice(std::uint64_t seed, bool rolls_quarters = false)
+      : engine_(seed), rolls_quarters_(rolls_quarters) {}
 
   std::uint64_t bits() { return engine_(); }
   int between(int lowest, int highest) {
@@ -29,10 +30,16 @@ class Dice {
   T pick(std::initializer_list<T> choices) {
     return pick<std::initializer_list<T>>(choices);
   }
-  DType dtype(ir::DTypeSet choices = ir::all_dtypes) { return pick(choices.members()); }
+  /// An 8-bit float comes up often, or else never.
+  DType dtype(ir::DTypeSet choices = ir::all_dtypes) {
+    const ir::DTypeSet quarters = choices & ir::quarters;
+    if (rolls_quarters_ && quarters != ir::DTypeSet{} && one_in(3)) return pick(quarters.members());
+    return pick((choices & (ir::booleans | ir::integers | ir::floats)).members());
+  }
 
  private:
   std::mt19937_64 engine_;
+  bool rolls_quarters_;
 };
 
 }  // namespace kiln::test

@@ -21,9 +21,10 @@ std::string cast_text(DType to, const std::string& operand) {
 }  // namespace
 
 std::string_view helper_functions() {
-  return R"(fn tidy<T: float>(x: T) -> T { return select(x != x, T(77), x) }
+  return R"(fn tidy<T: float | f8e4m3 | f8e5m2>(x: T) -> T { return select(x != x, T(77), x) }
 fn word<T: bool | i8 | i16 | i32 | u8 | u16 | u32>(x: T) -> u32 { return u32(x) }
 fn word<T: i64 | u64>(x: T) -> u32 { return u32(x) + u32(x >> 32) * 3 }
+fn word<T: f8e4m3 | f8e5m2>(x: T) -> u32 { return u32(bitcast(u8, tidy(x))) }
 fn word<T: f16 | bf16>(x: T) -> u32 { return u32(bitcast(u16, tidy(x))) }
 fn word(x: f32) -> u32 { return bitcast(u32, tidy(x)) }
 fn word(x: f64) -> u32 { return word(bitcast(u64, tidy(x))) }
@@ -48,11 +49,12 @@ std::string bitcast_text(DType from, DType to, const std::string& operand) {
                      ir::is_float(from) ? fmt::format("tidy({})", operand) : operand);
 }
 
-std::vector<DType> bitcast_partners(DType dtype) {
-  std::vector<DType> partners = ir::numbers.members();
-  std::erase_if(partners, [&](DType other) {
-    return dtype == DType::boolean || other == dtype || size_of(other) != size_of(dtype);
-  });
+ir::DTypeSet bitcast_partners(DType dtype) {
+  ir::DTypeSet partners;
+  for (const DType other : ir::numbers.members()) {
+    if (dtype != DType::boolean && other != dtype && size_of(other) == size_of(dtype))
+      partners = partners | ir::DTypeSet{other};
+  }
   return partners;
 }
 
@@ -60,7 +62,7 @@ std::string Expressions::make(DType dtype, Reach reach, int depth) {
   if (depth == 0 || dice_.one_in(8)) return leaf(dtype, reach);
   if (dice_.one_in(4)) return cast_text(dtype, make(dice_.dtype(), reach, depth - 1));
   if (dtype != DType::boolean && dice_.one_in(16)) {
-    const DType from = dice_.pick(bitcast_partners(dtype));
+    const DType from = dice_.dtype(bitcast_partners(dtype));
     return bitcast_text(from, dtype, make(from, reach, depth - 1));
   }
   if (parameters_.count() < most_parameters && dice_.one_in(24)) return lookup(dtype, reach);

@@ -27,7 +27,7 @@ bool is_plain_arithmetic(const ir::OpcodeInfo& operation);
 std::string operation_text(const ir::OpcodeInfo& operation, std::span<const std::string> operands);
 /// Keeps a NaN's bits, which differ between targets, out of the result.
 std::string bitcast_text(DType from, DType to, const std::string& operand);
-std::vector<DType> bitcast_partners(DType dtype);
+ir::DTypeSet bitcast_partners(DType dtype);
 
 class Expressions {
  public:

@@ -49,7 +49,7 @@ Trial operation_table(DType dtype) {
   for (const DType to : ir::all_dtypes.members()) {
     output("cast", name_of(to), to, fmt::format("{}(a[i])", name_of(to)));
   }
-  for (const DType to : bitcast_partners(dtype)) {
+  for (const DType to : bitcast_partners(dtype).members()) {
     output("bitcast", name_of(to), to, bitcast_text(dtype, to, operands[0]));
   }
   trial.text = fmt::format("{}kernel table({}) {{\n  each i in n {{\n{}  }}\n}}\n",

@@ -20,7 +20,8 @@ namespace {
 using codegen::Target;
 using runtime::Access;
 
-constexpr Seeds all_seeds{0, 511};
+constexpr Seeds all_seeds{0, first_seed_with_quarters + 127};
+constexpr Seeds quarter_seeds{first_seed_with_quarters, first_seed_with_quarters + 7};
 
 Seeds chosen_seeds() { return Seeds::chosen({0, 63}, all_seeds); }
 
@@ -118,6 +119,10 @@ TEST_CASE("random kernels agree with the interpreter", "[run]") {
   CHECK(count_failures(chosen_seeds(), random_trial, Comparison(Backend::compiled())) == 0);
 }
 
+TEST_CASE("random kernels with 8-bit floats agree with the interpreter", "[run]") {
+  CHECK(count_failures(quarter_seeds, random_trial, Comparison(Backend::compiled())) == 0);
+}
+
 TEST_CASE("older CPU levels agree with the interpreter", "[levels][slow]") {
   if (Target::host_cpu().level == 2) SKIP_TEST("this CPU has the oldest level");
   const Comparison compare = Comparison::of_older_cpus();
@@ -134,6 +139,7 @@ TEST_CASE("random kernels compile for GPUs that are not here", "[nvrtc][slow]") 
   };
   CHECK(count_failures(all_tables, table_number, compile) == 0);
   CHECK(count_failures(first_quarter(chosen_seeds()), random_trial, compile) == 0);
+  CHECK(count_failures(quarter_seeds, random_trial, compile) == 0);
 }
 
 TEST_CASE("random kernels print back to themselves, and cover the language", "[text][slow]") {

@@ -58,6 +58,11 @@ BitSet special_floats(DType dtype) {
 
 BitSet special_bits(DType dtype) {
   if (dtype == DType::boolean) return {0, 1};
+  if (ir::is_quarter(dtype)) {
+    BitSet all;
+    for (std::uint64_t bits = 0; bits <= mask_of(dtype); ++bits) all.insert(bits);
+    return all;
+  }
   return ir::is_float(dtype) ? special_floats(dtype) : special_integers(dtype);
 }
 

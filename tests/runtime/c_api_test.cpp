@@ -98,6 +98,19 @@ TEST_CASE_METHOD(Handles, "a C call takes lists, and a bad member changes nothin
   CHECK(x == std::vector{1, 1, 2, 2});
 }
 
+TEST_CASE_METHOD(Handles, "a C call takes 8-bit floats") {
+  ok(kiln_runtime_create(options, &runtime));
+  ok(kiln_kernel_parse(
+      runtime, "kernel k(x: f8e4m3[n], y: out f8e5m2[n]) { each i in n { y[i] = f8e5m2(x[i]) } }",
+      nullptr, &kernel));
+  ok(kiln_call_create(kernel, &call));
+  std::vector<std::uint8_t> bytes{0x38, 0xc4, 0, 0};
+  set("x", view(bytes.data(), two, KILN_F8E4M3));
+  set("y", view(&bytes[2], two, KILN_F8E5M2));
+  ok(kiln_call_run(call, nullptr));
+  CHECK(bytes == std::vector<std::uint8_t>{0x38, 0xc4, 0x3c, 0xc2});
+}
+
 TEST_CASE_METHOD(Handles, "a C call takes the host's workspace") {
   open("total");
   std::vector values{1.0F, 2.0F, 0.0F};

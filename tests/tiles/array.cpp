@@ -37,6 +37,8 @@ void for_each_place(const Array& array, const Visitor& visit) {
 std::uint64_t bits_of(double value, DType dtype) {
   const auto narrow = static_cast<float>(value);
   switch (dtype) {
+    case DType::f8e4m3:
+    case DType::f8e5m2: return ir::Scalar::from_double(dtype, value).bits;
     case DType::f16: return ir::Float16::nearest(narrow).bits;
     case DType::bf16: return ir::BFloat16::nearest(narrow).bits;
     case DType::f32: return std::bit_cast<std::uint32_t>(narrow);
@@ -49,6 +51,7 @@ std::uint64_t bits_of(double value, DType dtype) {
 
 double rounded(double value, DType dtype) {
   const auto narrow = static_cast<float>(value);
+  if (ir::is_quarter(dtype)) return ir::Scalar::from_double(dtype, value).to_double();
   if (dtype == DType::f16) return ir::Float16::nearest(narrow).widen();
   if (dtype == DType::bf16) return ir::BFloat16::nearest(narrow).widen();
   return dtype == DType::f32 ? narrow : value;

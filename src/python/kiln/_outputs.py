@@ -9,7 +9,12 @@ if TYPE_CHECKING:
     from kiln._core import Parameter
 
 # The kernel language's names, and those of NumPy, JAX and torch.
-_IRREGULAR = {"bool": "bool", "bf16": "bfloat16", "f8e4m3": "float8_e4m3fn", "f8e5m2": "float8_e5m2"}
+_IRREGULAR = {
+    "bool": "bool",
+    "bf16": "bfloat16",
+    "f8e4m3": "float8_e4m3fn",
+    "f8e5m2": "float8_e5m2",
+}
 DTYPES = _IRREGULAR | {
     f"{kind[0]}{bits}": f"{kind}{bits}"
     for kind in ("int", "uint", "float")

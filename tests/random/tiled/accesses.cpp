@@ -128,7 +128,7 @@ std::vector<Generator::Subscript> Generator::own_part(Shape shape) {
 }
 
 void Generator::store(const Expression& value) {
-  const DType dtype = dice_.pick({value.dtype, value.dtype, DType::f32, half_});
+  const DType dtype = or_quarter(dice_.pick({value.dtype, value.dtype, DType::f32, half_}));
   const std::vector<Subscript> part = own_part(value.shape);
   const std::string tensor = declare(array_for(dtype, part, 7, 7), "out");
   // Rounding an exact value gives one result everywhere, and infinity compares equal too.

@@ -10,6 +10,7 @@ namespace kiln::test::tiled {
 Generator::Expression Generator::as(DType dtype, Expression expression) {
   if (expression.dtype == dtype) return expression;
   if (ir::is_half(dtype)) expression = below(256, expression);
+  if (ir::is_quarter(dtype)) expression = below(8, expression);
   if (dtype == DType::i8) expression = below(127, expression);
   expression.text = fmt::format("{}({})", name_of(dtype), expression.text);
   expression.dtype = dtype;
@@ -45,6 +46,11 @@ Generator::Shape Generator::any_shape() {
   return shape;
 }
 
+DType Generator::or_quarter(DType dtype) {
+  if (seed_ < first_seed_with_quarters || dice_.one_in(2)) return dtype;
+  return dice_.pick(ir::quarters.members());
+}
+
 Generator::Expression Generator::value(Shape shape, int depth) {
   std::vector<Expression> known;
   for (const Expression& each : scope_.values) {
@@ -56,12 +62,15 @@ Generator::Expression Generator::value(Shape shape, int depth) {
   }
   if (!known.empty() && dice_.one_in(2)) return dice_.pick(known);
   const int choice = depth > 0 && parameters_.size() < 24 ? dice_.between(0, 9) : 0;
-  if (choice < 2)
-    return load(shape, dice_.pick({half_, half_, DType::f32, DType::f32, DType::i32, DType::i8}));
+  if (choice < 2) {
+    const DType dtype = dice_.pick({half_, half_, DType::f32, DType::f32, DType::i32, DType::i8});
+    return load(shape, or_quarter(dtype));
+  }
   if (choice == 2 && shape.is_tile()) return let(transposed(value(shape.transposed(), depth - 1)));
   if (choice < 7 && (shape.rows == 1 || shape.columns == 1)) return let(reduction(shape, depth));
   if (choice < 6 && dots_ < 4) return let(dot(shape, depth));
-  const Expression result = let(arithmetic(shape, depth));
+  const Expression computed = arithmetic(shape, depth);
+  const Expression result = let(as(or_quarter(computed.dtype), computed));
   return variants_.one_in(4) ? let(rearranged(result)) : result;
 }
 
@@ -135,7 +144,7 @@ Generator::Expression Generator::factor(Shape shape, DType dtype, int depth) {
   const int choice = dice_.between(0, 9);
   if (choice < 2 && depth > 1) return as(dtype, below(5, value(shape, depth - 1)));
   if (choice < 4) return transposed(load(shape.transposed(), dtype));
-  if (choice == 4) return as(dtype, load(shape, dice_.pick({DType::i8, DType::f32})));
+  if (choice == 4) return as(dtype, load(shape, or_quarter(dice_.pick({DType::i8, DType::f32}))));
   if (!is_odd() || !shape.is_tile()) return load(shape, dtype);
   // Eight rows to a word, as in a quantized matrix.
   const std::string rows = index_tile(shape.rows, true);

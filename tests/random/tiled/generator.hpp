@@ -21,6 +21,9 @@ struct Sample {
   Call call;
 };
 
+/// The kernels from this seed on also load, hold and store 8-bit floats.
+inline constexpr int first_seed_with_quarters = 4096;
+
 class Generator {
  public:
   /// The grid repeats its work on more of its outputs until it has `least_programs`.
@@ -83,6 +86,8 @@ class Generator {
   /// Holds more often in some kernels than in others, so that many stay on the fast paths.
   bool is_odd() { return dice_.between(0, 99) < oddness_; }
   Shape any_shape();
+  /// In a kernel that has 8-bit floats, often one of those instead.
+  DType or_quarter(DType dtype);
   Expression value(Shape shape, int depth);
   /// Its shape may be smaller, and then repeats.
   Expression repeating(Shape shape, int depth);

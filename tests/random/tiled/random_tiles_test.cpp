@@ -22,7 +22,9 @@ using tiled::random_sample;
 using tiled::Sample;
 
 constexpr Seeds usual_seeds{0, 127};
-constexpr Seeds all_seeds{0, 4095};
+constexpr Seeds quarter_seeds{tiled::first_seed_with_quarters,
+                              tiled::first_seed_with_quarters + 15};
+constexpr Seeds all_seeds{0, tiled::first_seed_with_quarters + 511};
 
 Seeds chosen_seeds() { return Seeds::chosen(usual_seeds, all_seeds); }
 
@@ -91,6 +93,10 @@ TEST_CASE("random tiled kernels agree with the interpreter on a GPU", "[gpu]") {
   CHECK(failures_on(chosen_seeds(), is_gpu, 300) == 0);
 }
 
+TEST_CASE("random tiled kernels with 8-bit floats agree with the interpreter", "[quarters][slow]") {
+  CHECK(failures_on(quarter_seeds, [](const Lowering& /*on*/) { return true; }) == 0);
+}
+
 TEST_CASE("the usual seeds between them have every operation of a schedule", "[coverage][slow]") {
   // A `share` becomes a `send` or a `receive`.
   std::set<std::string_view> missing{"barrier", "dot", "columns_below"};
@@ -130,6 +136,8 @@ TEST_CASE("random tiled kernels compile for GPUs that are not here", "[nvrtc][sl
     }
   };
   CHECK(count_failures(Seeds::chosen({0, 7}, all_seeds), random_sample, compile) == 0);
+  CHECK(count_failures({quarter_seeds.first, quarter_seeds.first + 3}, random_sample, compile) ==
+        0);
 }
 
 }  // namespace

@@ -278,7 +278,7 @@ void Generator::update_in_place() {
   const Shape shape = any_shape();
   if (!shape.is_tile()) return;
   const std::vector<Subscript> part = own_part(shape);
-  const DType dtype = dice_.pick({half_, DType::f32, DType::i32});
+  const DType dtype = or_quarter(dice_.pick({half_, DType::f32, DType::i32}));
   const std::string tensor = declare(array_for(dtype, part, -3, 3), "inout");
   const std::string element = fmt::format("{}[{}]", tensor, joined(part));
   const Expression old = let({element, dtype, shape, 3});
