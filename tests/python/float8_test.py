@@ -185,6 +185,20 @@ def test_a_product_takes_widened_factors_and_is_stored_in_8_bits(device, quarter
 
 
 @each_quarter
+def test_a_product_with_ragged_edges_is_rounded_as_it_is_stored(device, quarter):
+    kernel = parse("""kernel k<Q: f8e4m3 | f8e5m2>(a: f16[m, 64], b: f16[64, n], c: out Q[m, n]) {
+      grid i in ceil_div(m, 128), j in ceil_div(n, 128) {
+        let r, k = i * 128 + row_index(128), j * 128 + column_index(128)
+        c[r, k] = Q(dot(a[r, column_index(64)], b[row_index(64), k]))
+      }
+    }""")
+    a, b = torch.randint(-4, 5, (200, 64)).half(), torch.randint(-4, 5, (64, 208)).half()
+    c = torch.empty(200, 208, dtype=quarter, device=device)
+    kernel(a.to(device), b.to(device), c)
+    assert_same(c, saturated(a.float() @ b.float(), quarter))
+
+
+@each_quarter
 def test_the_manuals_quantizer_matches_torch(device, quarter):
     page = (Path(__file__).parents[2] / "docs/numerics.md").read_text()
     kernel = parse(re.search(r"```kiln\n(.*?)```", page, re.DOTALL)[1])

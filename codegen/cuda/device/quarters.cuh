@@ -85,3 +85,24 @@ INLINE u16 nearest_pair_f8e5m2(f32 low, f32 high) {
 
 QUARTER_CASTS(f8e4m3)
 QUARTER_CASTS(f8e5m2)
+
+// What read_pairs and split_pairs are for 16-bit elements.
+template <int count>
+INLINE void read_quads(u32* to, const char* base, i64 offset, bool mask) {
+  Packet<u32, count / 4> packet = {};
+  if (mask) packet = *reinterpret_cast<const Packet<u32, count / 4>*>(base + offset);
+  UNROLL for (int i = 0; i < count / 4; ++i) to[i] = packet.lane[i];
+}
+template <int size>
+INLINE void split_quads(u8 (&to)[4 * size], const u32 (&quads)[size]) {
+  UNROLL for (int i = 0; i < 4 * size; ++i) to[i] = quads[i / 4] >> i % 4 * 8;
+}
+
+// Puts the four low halves first, and then the four high ones.
+INLINE void join_halves(u32 (&x)[4]) {
+  const u32 a = x[0], b = x[1], c = x[2], d = x[3];
+  x[0] = __byte_perm(a, b, 0x5410);
+  x[1] = __byte_perm(c, d, 0x5410);
+  x[2] = __byte_perm(a, b, 0x7632);
+  x[3] = __byte_perm(c, d, 0x7632);
+}

@@ -94,7 +94,8 @@ class Printer {
   [[nodiscard]] int vector_of(const Op& access) const;
   void find_streamed(const Block& block, const std::vector<int>& uses);
   void print_read(const Op& op);
-  [[nodiscard]] bool reads_pairs(const Op& op) const;
+  /// How many narrow elements share a register until the masked and unmasked paths have met, or 1.
+  [[nodiscard]] int elements_per_word(const Op& read) const;
   std::string offset_to_read(const Op& op, bool is_masked, Element& element);
   void read_into(const std::string& name, const Op& op, bool is_masked);
   void print_write(const Op& op);
@@ -103,6 +104,7 @@ class Printer {
   [[nodiscard]] std::set<Value> leaves_of(Value value) const;
   [[nodiscard]] bool needs_no_column_slot(Value value) const;
   void print_wide_write(const Op& op);
+  void print_wide_write_of_quarters(const Op& op);
 
   // shared_memory.cpp
   [[nodiscard]] std::string buffer_name(Value tile) const;

@@ -6,6 +6,15 @@
 #include "ir/tile_access.hpp"
 
 namespace kiln::codegen::cuda {
+namespace {
+
+/// What the device's helpers call so many elements.
+std::string_view group_name(int per_word) {
+  if (per_word == 1) return "vector";
+  return per_word == 2 ? "pairs" : "quads";
+}
+
+}  // namespace
 
 int Printer::vector_of(const Op& access) const {
   const Layout& layout = grid_.layouts[access.attributes.layout];
@@ -40,21 +49,25 @@ void Printer::print_read(const Op& op) {
   if (streamed_.contains(op.result())) return;
   const Value is_whole = ir::TileAccess(op).is_whole();
   if (is_constant(definitions_, is_whole, 0)) return read_into(name, op, true);
-  const bool has_pairs = reads_pairs(op);
-  const std::string target = has_pairs ? code_.fresh_name("pairs") : name;
-  if (has_pairs) out_.line("u32 {}[{}];", target, grid_.slots(op.result()) / 2);
+  const int per_word = elements_per_word(op);
+  const std::string group(group_name(per_word));
+  const std::string target = per_word > 1 ? code_.fresh_name(group) : name;
+  if (per_word > 1) out_.line("u32 {}[{}];", target, grid_.slots(op.result()) / per_word);
   out_.open("if ({})", code_.text(is_whole));
   read_into(target, op, false);
   out_.reopen("else");
   read_into(target, op, true);
   out_.close();
-  if (has_pairs) out_.line("split_pairs({}, {});", name, target);
+  if (per_word > 1) out_.line("split_{}({}, {});", group, name, target);
 }
 
-bool Printer::reads_pairs(const Op& op) const {
-  return size_of(kernel_.dtype(op.result())) == 2 && vector_of(op) > 1 &&
-         op.pattern.equal_columns == 1 && !streamed_.contains(op.result()) &&
-         !is_constant(definitions_, ir::TileAccess(op).is_whole(), 0);
+int Printer::elements_per_word(const Op& read) const {
+  if (read.pattern.equal_columns != 1 || streamed_.contains(read.result()) ||
+      is_constant(definitions_, ir::TileAccess(read).is_whole(), 0))
+    return 1;
+  const DType dtype = kernel_.dtype(read.result());
+  if (size_of(dtype) == 2 && vector_of(read) > 1) return 2;
+  return ir::is_quarter(dtype) && vector_of(read) >= 4 ? 4 : 1;
 }
 
 // No index wraps in a whole tile or a box, so neighbours in memory lie at constant distances from a
@@ -93,8 +106,9 @@ void Printer::read_into(const std::string& name, const Op& op, bool is_masked) {
     const std::string offset = offset_to_read(op, is_masked, element);
     const std::string mask =
         both(is_inside(shape, element, false), is_masked ? at(access.mask(), element) : "true");
-    out_.line("read_{}<{}>(&{}[({}){}], {}, {}, {});", reads_pairs(op) ? "pairs" : "vector",
-              vector_of(op), name, slot(shape, element), reads_pairs(op) ? " / 2" : "",
+    const int per_word = elements_per_word(op);
+    out_.line("read_{}<{}>(&{}[({}){}], {}, {}, {});", group_name(per_word), vector_of(op), name,
+              slot(shape, element), per_word > 1 ? fmt::format(" / {}", per_word) : "",
               code_.text(access.address()), offset, mask);
   });
 }
@@ -152,6 +166,11 @@ void Printer::write_elements(const Op& op) {
       needs_no_column_slot(access.mask())) {
     return print_wide_write(op);
   }
+  if (layout.is_mma() && vector > 1 && ir::is_quarter(kernel_.dtype(value)) &&
+      op.pattern.vector >= 16 && shape.columns % 16 == 0 && layout.warp_columns(shape) % 64 == 0 &&
+      needs_no_column_slot(access.offset()) && needs_no_column_slot(access.mask())) {
+    return print_wide_write_of_quarters(op);
+  }
   for_elements(number, shape, vector, [&](Element& element) {
     const std::string offset = at(access.offset(), element);
     const std::string mask = both(is_inside(shape, element, true), at(access.mask(), element));
@@ -208,6 +227,28 @@ void Printer::print_wide_write(const Op& op) {
     store({element.row,
            fmt::format("(layout{}.first_column({}) + c * 4 + thread % 4 * 8)", number, columns),
            number, "r"});
+  });
+}
+
+// Likewise, but a word holds two pairs that lie 8 columns apart, so the traded words are regrouped.
+void Printer::print_wide_write_of_quarters(const Op& op) {
+  const ir::TileAccess access(op);
+  const int number = op.attributes.layout;
+  const Shape shape = grid_.extent_of(op);
+  const int columns = grid_.layouts[number].warp_columns(shape);
+  for_elements(number, shape, 16, [&](const Element& own) {
+    declare_vector(access.value(), number, shape, 16);
+    out_.line("auto words = pack(vector);");
+    out_.line("transpose_across_lanes(words.lane, thread);");
+    out_.line("join_halves(words.lane);");
+    Element first{
+        own.row,
+        fmt::format("(layout{}.first_column({}) + c * 4 + thread % 4 * 16)", number, columns),
+        number, "r"};
+    const std::string offset = at(access.offset(), first);
+    const std::string mask = both(is_inside(shape, first, true), at(access.mask(), first));
+    out_.line("store_vector<u8>({}, {}, {}, words.lane);", code_.text(access.address()), offset,
+              mask);
   });
 }
 
