@@ -116,7 +116,7 @@ def test_8_bit_floats_are_read_and_saved(kiln):
         "k.kiln", "kernel k(x: f8e4m3[n], y: out f8e5m2[n]) { each i in n { y[i] = f8e5m2(x[i]) } }"
     )
     kiln.run("k.kiln --inputs m.safetensors --output out.safetensors --check")
-    ((_, saved),) = deserialize((kiln.folder / "out.safetensors").read_bytes())
+    saved = dict(deserialize((kiln.folder / "out.safetensors").read_bytes()))["y"]
     assert (saved["dtype"], bytes(saved["data"])) == ("F8_E5M2", b"\x3c\xc2\x5f")  # 1, -3, 448
 
 
@@ -126,7 +126,7 @@ def test_8_bit_floats_are_filled_within_their_range(kiln):
     )
     kiln.run("k.kiln x=torch.float8_e4m3fn[999]:8..12 --output out.safetensors")
     assert set(read(kiln, "out.safetensors")["y"]) == {8, 9, 10, 11, 12}
-    assert "f8e4m3" in kiln.refusal("run k.kiln x=f8e4m3[4]:500")
+    assert "f8e4m3" in kiln.refusal("run k.kiln x=f8e4m3[4]:500", code=2)
 
 
 def test_a_dtype_that_kiln_lacks_is_refused_unless_excluded_and_then_kept(kiln):
