@@ -125,7 +125,7 @@ Lowering::Operands Lowering::call_function(const Function& function, const Call&
   }
   const OpcodeInfo& builtin = *std::get<const OpcodeInfo*>(function.body);
   if (builtin.code == Opcode::dot && arguments.size() == 2)
-    arguments.push_back({syntax::Literal(0.0), call.location});
+    arguments.push_back({syntax::Literal(WideInt{0}), call.location});
   require_count(function.name, builtin.arity, arguments.size(), call.location);
   if (builtin.nature == Nature::tile || builtin.nature == Nature::target) {
     return {apply_to_tiles(builtin, arguments, call.location)};
@@ -135,7 +135,7 @@ Lowering::Operands Lowering::call_function(const Function& function, const Call&
 
 Operand Lowering::lower_cast(Type to, const Operand& operand, Location where) {
   const DTypeSet possible = kernel_.possible_dtypes(to);
-  const bool takes_literal = (type_of(operand) == DType::f64 ? floats : numbers).contains(possible);
+  const bool takes_literal = (type_of(operand) == DType::f64 ? reals : numbers).contains(possible);
   if (operand.literal() != nullptr && takes_literal) return {value_of(operand, to, {}), where};
   return {at(where).cast(value_of(operand), to), where};
 }

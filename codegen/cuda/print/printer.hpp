@@ -79,6 +79,8 @@ class Printer {
   std::string column_bits(Value mask, Element& element);
   /// Two adjacent 16-bit elements as one register.
   std::string pair_at(Value value, int layout, Shape shape, const std::string& column_slot);
+  /// Declares `vector`, with so many elements of a tile from column slot `c` on.
+  void declare_vector(Value value, int layout, Shape shape, int count);
   /// Declares the array of an operation's result, which may be a scalar.
   std::string declare_result(const Op& op);
   void fill(const std::string& target, const Op& op, Value value);
@@ -92,7 +94,8 @@ class Printer {
   [[nodiscard]] int vector_of(const Op& access) const;
   void find_streamed(const Block& block, const std::vector<int>& uses);
   void print_read(const Op& op);
-  [[nodiscard]] bool reads_pairs(const Op& op) const;
+  /// How many narrow elements share a register until the masked and unmasked paths have met, or 1.
+  [[nodiscard]] int elements_per_word(const Op& read) const;
   std::string offset_to_read(const Op& op, bool is_masked, Element& element);
   void read_into(const std::string& name, const Op& op, bool is_masked);
   void print_write(const Op& op);
@@ -101,6 +104,7 @@ class Printer {
   [[nodiscard]] std::set<Value> leaves_of(Value value) const;
   [[nodiscard]] bool needs_no_column_slot(Value value) const;
   void print_wide_write(const Op& op);
+  void print_wide_write_of_quarters(const Op& op);
 
   // unaligned.cpp
   [[nodiscard]] bool moves_runs(const Op& op) const;
@@ -132,6 +136,7 @@ class Printer {
   // dots.cpp
   std::string factor_of(const Op& op, std::size_t side);
   void print_dot(const Op& op);
+  void print_wgmma(const Op& op, const std::string& sum, bool accumulates);
   void print_mma_wait(const Op& op);
   void declare_long_sums();
   void print_long_sum(const Op& op);

@@ -108,6 +108,8 @@ std::vector<Budget> budgets_for(int stages) {
 Grid run_passes(Grid start, const ir::Program& program, const PassObserver& observe) {
   start = select_instructions(std::move(start));
   if (observe) observe("select_instructions", start);
+  start = promote_sums(std::move(start));
+  if (observe) observe("promote_sums", start);
   const int asked = start.schedule.stages;
   int least_bytes = 0;
   const std::vector<Budget> budgets =

@@ -10,6 +10,7 @@ namespace kiln::test::tiled {
 Generator::Expression Generator::as(DType dtype, Expression expression) {
   if (expression.dtype == dtype) return expression;
   if (ir::is_half(dtype)) expression = below(256, expression);
+  if (ir::is_quarter(dtype)) expression = below(8, expression);
   if (dtype == DType::i8) expression = below(127, expression);
   expression.text = fmt::format("{}({})", name_of(dtype), expression.text);
   expression.dtype = dtype;
@@ -45,6 +46,11 @@ Generator::Shape Generator::any_shape() {
   return shape;
 }
 
+DType Generator::or_quarter(DType dtype) {
+  if (seed_ < first_seed_with_quarters || dice_.one_in(2)) return dtype;
+  return dice_.pick(ir::quarters.members());
+}
+
 Generator::Expression Generator::value(Shape shape, int depth) {
   std::vector<Expression> known;
   for (const Expression& each : scope_.values) {
@@ -56,12 +62,15 @@ Generator::Expression Generator::value(Shape shape, int depth) {
   }
   if (!known.empty() && dice_.one_in(2)) return dice_.pick(known);
   const int choice = depth > 0 && parameters_.size() < 24 ? dice_.between(0, 9) : 0;
-  if (choice < 2)
-    return load(shape, dice_.pick({half_, half_, DType::f32, DType::f32, DType::i32, DType::i8}));
+  if (choice < 2) {
+    const DType dtype = dice_.pick({half_, half_, DType::f32, DType::f32, DType::i32, DType::i8});
+    return load(shape, or_quarter(dtype));
+  }
   if (choice == 2 && shape.is_tile()) return let(transposed(value(shape.transposed(), depth - 1)));
   if (choice < 7 && (shape.rows == 1 || shape.columns == 1)) return let(reduction(shape, depth));
   if (choice < 6 && dots_ < 4) return let(dot(shape, depth));
-  const Expression result = let(arithmetic(shape, depth));
+  const Expression computed = arithmetic(shape, depth);
+  const Expression result = let(as(or_quarter(computed.dtype), computed));
   return variants_.one_in(4) ? let(rearranged(result)) : result;
 }
 
@@ -135,7 +144,7 @@ Generator::Expression Generator::factor(Shape shape, DType dtype, int depth) {
   const int choice = dice_.between(0, 9);
   if (choice < 2 && depth > 1) return as(dtype, below(5, value(shape, depth - 1)));
   if (choice < 4) return transposed(load(shape.transposed(), dtype));
-  if (choice == 4) return as(dtype, load(shape, dice_.pick({DType::i8, DType::f32})));
+  if (choice == 4) return as(dtype, load(shape, or_quarter(dice_.pick({DType::i8, DType::f32}))));
   if (!is_odd() || !shape.is_tile()) return load(shape, dtype);
   // Eight rows to a word, as in a quantized matrix.
   const std::string rows = index_tile(shape.rows, true);
@@ -151,6 +160,11 @@ Generator::Expression Generator::factor(Shape shape, DType dtype, int depth) {
 
 Generator::Expression Generator::dot(Shape shape, int depth, const std::string& addend) {
   ++dots_;
+  if (seed_ >= first_typed_seed && !dice_.one_in(6)) {
+    Expression product = typed_dot(shape, depth);
+    if (!addend.empty()) product.text = fmt::format("({} + {})", addend, product.text);
+    return product;
+  }
   const int length = dice_.pick(sizes_);
   const DType dtype = is_odd() && shape.size() * length <= 1 << 18 ? DType::f32 : half_;
   // Attention's second dot takes its first.
@@ -160,6 +174,21 @@ Generator::Expression Generator::dot(Shape shape, int depth, const std::string& 
   const Expression b = factor({length, shape.columns}, dtype, depth - 1);
   return {fmt::format("dot({}, {}{}{})", a.text, b.text, addend.empty() ? "" : ", ", addend),
           DType::f32, shape, a.bound * b.bound * length};
+}
+
+Generator::Expression Generator::typed_dot(Shape shape, int depth) {
+  const int length = dice_.pick(sizes_);
+  const DType left = dice_.pick({DType::i8, DType::f8e4m3, DType::f8e5m2, DType::f32});
+  const DType right = ir::is_quarter(left) ? dice_.pick({DType::f8e4m3, DType::f8e5m2}) : left;
+  const bool is_second = depth > 2 && dots_ < 4 && dice_.one_in(3);
+  const Expression a = is_second ? as(left, below(5, let(dot({shape.rows, length}, depth - 1))))
+                                 : factor({shape.rows, length}, left, depth);
+  const Expression b = factor({length, shape.columns}, right, depth - 1);
+  const char* rounding = left == DType::f32 && !dice_.one_in(3) ? "tf32" : "";
+  std::string text = fmt::format("f32(dot({0}({1}), {0}({2})))", rounding, a.text, b.text);
+  if (dice_.one_in(3))
+    text = fmt::format("({} * {})", text, as(DType::f32, below(1, repeating(shape, 1))).text);
+  return {text, DType::f32, shape, a.bound * b.bound * length};
 }
 
 std::string Generator::mask(Shape shape, int depth) {

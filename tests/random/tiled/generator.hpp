@@ -21,6 +21,12 @@ struct Sample {
   Call call;
 };
 
+/// From this seed on, most dots have 8-bit or TF32 factors.
+inline constexpr int first_typed_seed = 1 << 16;
+
+/// The kernels from this seed on also load, hold and store 8-bit floats.
+inline constexpr int first_seed_with_quarters = 4096;
+
 class Generator {
  public:
   /// The grid repeats its work on more of its outputs until it has `least_programs`.
@@ -83,6 +89,8 @@ class Generator {
   /// Holds more often in some kernels than in others, so that many stay on the fast paths.
   bool is_odd() { return dice_.between(0, 99) < oddness_; }
   Shape any_shape();
+  /// In a kernel that has 8-bit floats, often one of those instead.
+  DType or_quarter(DType dtype);
   Expression value(Shape shape, int depth);
   /// Its shape may be smaller, and then repeats.
   Expression repeating(Shape shape, int depth);
@@ -91,6 +99,7 @@ class Generator {
   Expression reduction(Shape shape, int depth);
   Expression factor(Shape shape, DType dtype, int depth);
   Expression dot(Shape shape, int depth, const std::string& addend = {});
+  Expression typed_dot(Shape shape, int depth);
   std::string mask(Shape shape, int depth);
   std::string condition();
   /// A scalar from 0 up to `count`, which only the kernel's tiles can tell.
