@@ -25,6 +25,13 @@ bool has_constant(const ir::Kernel& kernel, std::string_view name) {
          });
 }
 
+/// A const that the lengths choose has few values by construction.
+bool is_chosen(const ir::Kernel& kernel, std::string_view name) {
+  return std::ranges::any_of(kernel.parameters, [name](const ir::Parameter& parameter) {
+    return parameter.name == name && parameter.default_choice;
+  });
+}
+
 std::string blame_argument(const ir::Kernel& kernel, std::string_view name,
                            const std::set<std::string>& values) {
   return fmt::format("argument '{}' has been {}; {}", name, fmt::join(values, ", "),
@@ -48,6 +55,7 @@ std::string Recompiles::count(const ir::Kernel& kernel, const cache::Key& compil
   for (const auto& [field, value] : compiled.fields) {
     const bool is_argument = field.starts_with(signature::argument_prefix);
     if (!is_argument && field != "code") continue;
+    if (is_argument && is_chosen(kernel, field.substr(signature::argument_prefix.size()))) continue;
     std::set<std::string>& values = history.values_by_field[field];
     values.insert(is_argument ? value : digest_of_text(kernel));
     if (values.size() < too_many) continue;

@@ -120,6 +120,19 @@ def test_8_bit_floats_are_read_and_saved(kiln):
     assert (saved["dtype"], bytes(saved["data"])) == ("F8_E5M2", b"\x3c\xc2\x5f")  # 1, -3, 448
 
 
+def test_a_transposed_input_has_the_same_elements_the_other_way(kiln):
+    kiln.write(
+        "k.kiln",
+        "kernel k(x: f32[m, n], y: out f32[m, n]) {"
+        " each i in m * n { y[i / n, i % n] = x[i / n, i % n] } }",
+    )
+    kiln.run("k.kiln x=f32[3,2]:0..1 --output stored.safetensors")
+    kiln.run("k.kiln x=f32[2,3]:0..1:transposed --output turned.safetensors")
+    stored, turned = (list(read(kiln, f"{name}.safetensors")["y"]) for name in ("stored", "turned"))
+    assert turned == stored[::2] + stored[1::2]
+    assert "only an input" in kiln.refusal("run k.kiln x=f32[2,3] y=[x]:transposed", code=2)
+
+
 def test_8_bit_floats_are_filled_within_their_range(kiln):
     kiln.write(
         "k.kiln", "kernel k<T: any>(x: T[n], y: out f32[n]) { each i in n { y[i] = f32(x[i]) } }"

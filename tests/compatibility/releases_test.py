@@ -29,13 +29,13 @@ def in_f32(heading):
 
 
 def takes_the_calls_of(kernel, signature):
-    """Whether it has that signature, but for optional parameters at the end."""
-    rest = kernel["signature"]
+    """Whether it has that signature, but for optional axes and optional parameters at the end."""
+    forms = [kernel["signature"]]
     for parameter in reversed(kernel["parameters"]):
-        if rest == signature or not parameter["optional"]:
+        if not parameter["optional"]:
             break
-        rest = rest.removesuffix(f", {parameter['declaration']})") + ")"
-    return rest == signature
+        forms.append(forms[-1].removesuffix(f", {parameter['declaration']})") + ")")
+    return any(signature in (form, re.sub(r"(?<=\[)(\w+\?, )+", "", form)) for form in forms)
 
 
 def test_public_modules_offer_what_they_have_on_record():

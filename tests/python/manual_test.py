@@ -59,6 +59,14 @@ def _a_readers_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(kiln.__file__).parents[1]))
 
 
+def test_the_numerics_page():
+    texts = []
+    follow("numerics", on_kiln=texts.append)
+    q = torch.empty(2, dtype=torch.float8_e4m3fn)
+    kiln.parse(texts[0])(torch.tensor([1.0, 999.0]), q, 0.5)
+    assert q.float().tolist() == [2, 448]
+
+
 def test_every_example_has_a_test():
     native = "".join(path.read_text() for path in ROOT.glob("tests/manual/*.*"))
     for page in PAGES:

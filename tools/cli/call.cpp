@@ -91,7 +91,7 @@ class Resolver {
   Operand make(const ParameterInfo& parameter, const syntax::Tensors& tensors) const {
     Operand operand{.parameter = parameter, .is_list = tensors.is_list};
     for (const runtime::TensorType& type : tensors.types) {
-      add_generated(operand, std::to_string(operand.members.size()), type, tensors.fill);
+      add_generated(operand, std::to_string(operand.members.size()), type, tensors.contents);
     }
     return operand;
   }
@@ -106,14 +106,19 @@ class Resolver {
     Operand operand{.parameter = parameter, .is_list = original->is_list};
     for (const Member& member : original->members) {
       add_generated(operand, member.name,
-                    {likeness.dtype.value_or(member.type.dtype), member.type.shape}, likeness.fill);
+                    {likeness.dtype.value_or(member.type.dtype), member.type.shape}, likeness.contents);
     }
     return operand;
   }
 
   void add_generated(Operand& operand, std::string name, runtime::TensorType type,
-                     std::optional<Fill> chosen) const {
-    const Fill fill = chosen.value_or(default_fill(type.dtype));
+                     const syntax::Contents& chosen) const {
+    if (chosen.is_transposed && (type.shape.size() < 2 || operand.parameter.is_written)) {
+      throw UsageError(fmt::format(
+          "argument '{}' cannot be transposed: only an input with two or more axes can",
+          operand.parameter.name));
+    }
+    const Fill fill = chosen.fill.value_or(default_fill(type.dtype));
     if (!fits(fill, type.dtype)) {
       throw UsageError(fmt::format("argument '{}' has dtype {}, which cannot be filled with {}{}",
                                    operand.parameter.name, name_of(type.dtype), fill.low,
@@ -123,7 +128,7 @@ class Resolver {
     for (const char letter : operand.parameter.name) {
       seed = derive_seed(seed, static_cast<unsigned char>(letter));
     }
-    operand.members.push_back({std::move(name), std::move(type), Generated{fill, seed}});
+    operand.members.push_back({std::move(name), std::move(type), Generated{fill, seed}, chosen.is_transposed});
   }
 
   std::vector<ParameterInfo> parameters_;
@@ -178,7 +183,14 @@ void add_omitted_outputs(Call& call) {
 }  // namespace
 
 Tensor Member::tensor(void* data, Device device) const {
-  return {data, type.dtype, type.shape, device};
+  if (!is_transposed) return {data, type.dtype, type.shape, device};
+  const std::size_t last = type.shape.size() - 1;
+  std::vector<std::int64_t> stored = type.shape;
+  std::swap(stored[last - 1], stored[last]);
+  const Tensor dense(data, type.dtype, stored, device);
+  std::vector<std::int64_t> strides(dense.strides().begin(), dense.strides().end());
+  std::swap(strides[last - 1], strides[last]);
+  return Tensor(data, type.dtype, type.shape, device).with_strides(strides);
 }
 
 std::size_t Member::byte_size() const {

@@ -42,6 +42,7 @@ struct Member {
   std::string name;
   runtime::TensorType type;
   std::variant<Generated, Stored> source;
+  bool is_transposed = false;
 
   /// A description of it at `data`. Throws ArgumentError for a shape that no tensor can have.
   [[nodiscard]] Tensor tensor(void* data = nullptr, Device device = {}) const;

@@ -29,9 +29,12 @@ class Parser {
     if (text.ends_with(".safetensors")) return ModelFile{argument_.value};
     if (text.find('[') == std::string_view::npos) return numbers(text);
 
+    constexpr std::string_view transposed = ":transposed";
+    Contents chosen{.is_transposed = text.ends_with(transposed)};
+    if (chosen.is_transposed) text.remove_suffix(transposed.size());
     const bool has_fill = text.find(':') != std::string_view::npos;
     const std::string_view types = take_until(text, ":");
-    const std::optional<Fill> chosen = has_fill ? std::optional(fill(text)) : std::nullopt;
+    if (has_fill) chosen.fill = fill(text);
     std::string_view inside = types;
     const std::string_view prefix = take_until(inside, "[");
     if (const auto name = take_until(inside, "]"); is_identifier(name) && types.ends_with(']')) {
@@ -100,8 +103,8 @@ class Parser {
     return *count;
   }
 
-  [[nodiscard]] Tensors tensors(std::string_view text, std::optional<Fill> chosen) const {
-    Tensors result{.fill = chosen};
+  [[nodiscard]] Tensors tensors(std::string_view text, const Contents& chosen) const {
+    Tensors result{.contents = chosen};
     std::optional<DType> current;
     do {
       const std::size_t open = text.find('[');

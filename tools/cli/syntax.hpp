@@ -26,17 +26,23 @@ struct Numbers {
   std::vector<Value> values;
 };
 
+/// What follows the shapes.
+struct Contents {
+  std::optional<Fill> fill;
+  bool is_transposed = false;
+};
+
 struct Tensors {
   std::vector<runtime::TensorType> types;
   bool is_list = false;
-  std::optional<Fill> fill;
+  Contents contents;
 };
 
 /// Tensors with the shapes and names of another argument's.
 struct Likeness {
   std::string original;
   std::optional<DType> dtype;
-  std::optional<Fill> fill;
+  Contents contents;
 };
 
 struct ModelFile {
