@@ -34,6 +34,25 @@ bool is_threshold(const std::vector<Op>& ops, Value result) {
          ops[1].code == Opcode::less_equal && ops[1].operands[1] == ops[0].result();
 }
 
+std::string literal_text(DType dtype, std::uint64_t bits) {
+  const std::string text = Scalar{dtype, bits}.to_string();
+  return dtype == DType::boolean ? text : fmt::format("{}({})", name_of(dtype), text);
+}
+
+std::string expression_text(const Kernel& kernel, const Op& op,
+                            const std::map<Value, std::string>& texts) {
+  std::vector<std::string_view> operands;
+  operands.reserve(op.operands.size());
+  for (const Value operand : op.operands) operands.emplace_back(texts.at(operand));
+  const OpcodeInfo& row = info(op.code);
+  const std::string_view type = name_of(kernel.dtype(op.result()));
+  if (op.code == Opcode::cast) return fmt::format("{}({})", type, operands[0]);
+  if (op.code == Opcode::bitcast) return fmt::format("bitcast({}, {})", type, operands[0]);
+  if (row.notation == Notation::infix)
+    return fmt::format("{} {} {}", operands[0], row.spelling, operands[1]);
+  return fmt::format("{}({})", row.spelling, fmt::join(operands, ", "));
+}
+
 }  // namespace
 
 LengthChoice::LengthChoice(const Kernel& kernel, const std::vector<Op>& ops, Value result,
@@ -44,10 +63,16 @@ LengthChoice::LengthChoice(const Kernel& kernel, const std::vector<Op>& ops, Val
   };
   std::map<Value, std::size_t> registers;
   std::vector<std::string_view> names;
+  std::vector<std::string> parameters;
+  std::map<Value, std::string> texts;
+  std::map<std::string, std::string> locals;
+  std::string body;
   const auto register_of = [&](Value value) {
     if (registers.contains(value)) return registers[value];
     const auto found = std::ranges::find(kernel.dimensions, value, &Dimension::value);
     if (found == kernel.dimensions.end()) refuse("depend on dimensions alone");
+    texts[value] = fmt::format("d{}", names.size());
+    parameters.push_back(texts[value] + ": i64");
     names.push_back(found->name);
     steps_.push_back({.dimension = static_cast<int>(found - kernel.dimensions.begin())});
     return registers[value] = steps_.size() - 1;
@@ -68,21 +93,42 @@ LengthChoice::LengthChoice(const Kernel& kernel, const std::vector<Op>& ops, Val
       if (step.evaluate == nullptr) refuse("be plain arithmetic on dimensions");
     }
     Candidates all = candidates_of(kernel, op, step.evaluate, known);
-    if (all.size() == 1) step = {.bits = *all.begin()};
+    if (all.size() == 1) {
+      step = {.bits = *all.begin()};
+      texts[op.result()] = literal_text(kernel.dtype(op.result()), step.bits);
+    } else {
+      const auto [local, is_new] =
+          locals.try_emplace(expression_text(kernel, op, texts), fmt::format("v{}", locals.size()));
+      if (is_new) body += fmt::format("  let {} = {}\n", local->second, local->first);
+      texts[op.result()] = local->second;
+    }
     if (all.size() <= most_candidates) known[op.result()] = std::move(all);
     registers[op.result()] = std::ranges::find(steps_, step) - steps_.begin();
     if (registers[op.result()] == steps_.size()) steps_.push_back(step);
     if (steps_.size() > most_steps) refuse(fmt::format("take at most {} operations", most_steps));
-    details_ += fmt::format(" {}:{}({},{})", name_of(kernel.dtype(op.result())), info(op.code).name,
-                            step.bits, fmt::join(step.operands, ","));
   }
   candidates_.assign(known[result].begin(), known[result].end());
   if (candidates_.empty()) refuse(fmt::format("choose among {} values or fewer", most_candidates));
   result_ = registers.at(result);
-  summary_ = fmt::format("by {}", fmt::join(names, ", "));
-  if (!is_threshold(ops, result) || names.empty()) return;
-  summary_ = fmt::format("{} <= {}", names[0], ops[0].literal.to_string());
-  details_.clear();
+  if (is_threshold(ops, result) && !names.empty()) {
+    threshold_ = fmt::format("{} <= {}", names[0], ops[0].literal.to_string());
+    return;
+  }
+  dimensions_ = fmt::to_string(fmt::join(names, ", "));
+  function_ = fmt::format("({}) -> {} {{\n{}  return {}\n}}\n", fmt::join(parameters, ", "),
+                          name_of(kernel.dtype(result)), body, texts.at(result));
+}
+
+std::string LengthChoice::summary() const {
+  return function_.empty() ? threshold_ : "by " + dimensions_;
+}
+
+std::string LengthChoice::definition(std::string_view function) const {
+  return function_.empty() ? "" : fmt::format("fn {}{}", function, function_);
+}
+
+std::string LengthChoice::expression(std::string_view function) const {
+  return function_.empty() ? threshold_ : fmt::format("{}({})", function, dimensions_);
 }
 
 std::uint64_t LengthChoice::choose(std::span<const std::int64_t> dimensions) const {

@@ -21,9 +21,10 @@ class LengthChoice {
   [[nodiscard]] std::uint64_t choose(std::span<const std::int64_t> dimensions) const;
   [[nodiscard]] const std::vector<std::uint64_t>& candidates() const { return candidates_; }
   /// "n <= 8", or if it is longer, "by m, n".
-  [[nodiscard]] const std::string& summary() const { return summary_; }
-  /// All that the summary leaves out, with no names.
-  [[nodiscard]] const std::string& details() const { return details_; }
+  [[nodiscard]] std::string summary() const;
+  /// Text that parses back to it: a function of that name, if it needs one, and the default itself.
+  [[nodiscard]] std::string definition(std::string_view function) const;
+  [[nodiscard]] std::string expression(std::string_view function) const;
 
  private:
   /// Each gives the register of its own number.
@@ -42,7 +43,8 @@ class LengthChoice {
   std::vector<Step> steps_;
   std::size_t result_ = 0;
   std::vector<std::uint64_t> candidates_;
-  std::string summary_, details_;
+  /// Either the first, or the names of the dimensions and what follows the function's name.
+  std::string threshold_, dimensions_, function_;
 };
 
 }  // namespace kiln::ir

@@ -23,6 +23,46 @@ std::string print_axis(const Kernel& kernel, const Axis& axis) {
   return axis.broadcasts ? text + " | 1" : text;
 }
 
+enum class Detail : std::uint8_t { summary, whole };
+
+std::string chooser_of(const Parameter& parameter) { return "_default_" + parameter.name; }
+
+std::string parameter_text(const Kernel& kernel, const Parameter& parameter, Detail detail) {
+  std::string text = fmt::format(
+      "{}{}: ", parameter.kind == Parameter::Kind::constant ? "const " : "", parameter.name);
+  if (parameter.per_member && !parameter.is_erased) text += "each ";
+  if (parameter.is_written) text += parameter.is_read ? "inout " : "out ";
+  text += kernel.name_of(parameter.type);
+  if (parameter.is_tensor()) {
+    std::vector<std::string> axes;
+    axes.reserve(parameter.axes.size());
+    for (const Axis& axis : parameter.axes) axes.push_back(print_axis(kernel, axis));
+    text += fmt::format("[{}]", fmt::join(axes, ", "));
+  }
+  if (parameter.is_optional) text += "?";
+  if (parameter.default_value) text += " = " + parameter.default_value->to_string();
+  if (const auto& choice = parameter.default_choice) {
+    text += " = ";
+    text += detail == Detail::whole ? choice->expression(chooser_of(parameter)) : choice->summary();
+  }
+  return text;
+}
+
+std::string signature_text(const Kernel& kernel, Detail detail) {
+  std::vector<std::string> variables;
+  std::vector<std::string> parameters;
+  variables.reserve(kernel.type_variables.size());
+  for (const auto& [name, allowed] : kernel.type_variables) {
+    variables.push_back(fmt::format("{}: {}", name, allowed.spelling()));
+  }
+  for (std::size_t i = 0; i < kernel.declared_parameters(); ++i) {
+    parameters.push_back(parameter_text(kernel, kernel.parameters[i], detail));
+  }
+  return fmt::format("{}{}({})", kernel.name,
+                     variables.empty() ? "" : fmt::format("<{}>", fmt::join(variables, ", ")),
+                     fmt::join(parameters, ", "));
+}
+
 class Printer {
  public:
   Printer(const Kernel& kernel, bool keep_names)
@@ -41,10 +81,15 @@ class Printer {
   }
 
   std::string text() {
-    out_.open("kernel {}", print_signature(kernel_));
+    std::string choosers;
+    for (const Parameter& parameter : kernel_.parameters) {
+      if (const auto& choice = parameter.default_choice)
+        choosers += choice->definition(chooser_of(parameter));
+    }
+    out_.open("kernel {}", signature_text(kernel_, Detail::whole));
     print(kernel_.body);
     out_.close();
-    return out_.take();
+    return choosers + out_.take();
   }
 
   std::string body(std::function<std::string(const Op&)> annotate) {
@@ -257,45 +302,14 @@ std::string print_body(const Kernel& kernel,
   return Printer(kernel, true).body(annotate);
 }
 
-std::string print_canonical(const Kernel& kernel) {
-  std::string text = Printer(kernel, false).text();
-  for (const Parameter& parameter : kernel.parameters) {
-    if (parameter.default_choice) text += parameter.default_choice->details();
-  }
-  return text;
-}
+std::string print_canonical(const Kernel& kernel) { return Printer(kernel, false).text(); }
 
 std::string print_parameter(const Kernel& kernel, const Parameter& parameter) {
-  std::string text = fmt::format(
-      "{}{}: ", parameter.kind == Parameter::Kind::constant ? "const " : "", parameter.name);
-  if (parameter.per_member && !parameter.is_erased) text += "each ";
-  if (parameter.is_written) text += parameter.is_read ? "inout " : "out ";
-  text += kernel.name_of(parameter.type);
-  if (parameter.is_tensor()) {
-    std::vector<std::string> axes;
-    axes.reserve(parameter.axes.size());
-    for (const Axis& axis : parameter.axes) axes.push_back(print_axis(kernel, axis));
-    text += fmt::format("[{}]", fmt::join(axes, ", "));
-  }
-  if (parameter.is_optional) text += "?";
-  if (parameter.default_value) text += " = " + parameter.default_value->to_string();
-  if (parameter.default_choice) text += " = " + parameter.default_choice->summary();
-  return text;
+  return parameter_text(kernel, parameter, Detail::summary);
 }
 
 std::string print_signature(const Kernel& kernel) {
-  std::vector<std::string> variables;
-  std::vector<std::string> parameters;
-  variables.reserve(kernel.type_variables.size());
-  for (const auto& [name, allowed] : kernel.type_variables) {
-    variables.push_back(fmt::format("{}: {}", name, allowed.spelling()));
-  }
-  for (std::size_t i = 0; i < kernel.declared_parameters(); ++i) {
-    parameters.push_back(print_parameter(kernel, kernel.parameters[i]));
-  }
-  return fmt::format("{}{}({})", kernel.name,
-                     variables.empty() ? "" : fmt::format("<{}>", fmt::join(variables, ", ")),
-                     fmt::join(parameters, ", "));
+  return signature_text(kernel, Detail::summary);
 }
 
 }  // namespace kiln::ir

@@ -128,8 +128,8 @@ def test_a_transposed_input_has_the_same_elements_the_other_way(kiln):
     )
     kiln.run("k.kiln x=f32[3,2]:0..1 --output stored.safetensors")
     kiln.run("k.kiln x=f32[2,3]:0..1:transposed --output turned.safetensors")
-    stored, turned = (list(read(kiln, f"{name}.safetensors")["y"]) for name in ("stored", "turned"))
-    assert turned == stored[::2] + stored[1::2]
+    stored, turned = (read(kiln, f"{name}.safetensors")["y"] for name in ("stored", "turned"))
+    assert turned == [list(column) for column in zip(*stored, strict=True)]
     assert "only an input" in kiln.refusal("run k.kiln x=f32[2,3] y=[x]:transposed", code=2)
 
 

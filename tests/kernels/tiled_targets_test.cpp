@@ -170,10 +170,13 @@ TEST_CASE("every library kernel compiles for every generation of GPU", "[no-devi
 }
 
 TEST_CASE("a tiled kernel is refused on sm_75 in words", "[no-device]") {
-  const std::string name = GENERATE("attention", "matmul", "softmax", "rms_norm");
-  const std::string file = name == "softmax" || name == "rms_norm" ? "_rows" : name;
+  const auto [name, file] =
+      GENERATE(table<std::string, std::string>({{"attention", "_attention_forward"},
+                                                {"matmul", "_product"},
+                                                {"softmax", "_rows"},
+                                                {"rms_norm", "_rows"}}));
   CHECK_THAT(compile(least_call(Runtime(Options{}).kernel(name), "sm_75")).error,
-             contains((name == "attention" ? "_attention_forward" : file) + ".kiln:") &&
+             contains(file + ".kiln:") &&
                  contains("a 'grid' needs a GPU of sm_80 or later, but this one is sm_75"));
 }
 

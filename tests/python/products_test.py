@@ -24,7 +24,9 @@ def result_for(a, b, dtype=None):
 def assert_near(c, exact, sum_error=2e-6):
     """Half a step of the result's type, and the sum's error at the size of a usual element."""
     usual = exact.square().mean().sqrt()
-    bound = exact.abs() * torch.finfo(c.dtype).eps / 2 + usual * max(sum_error, 2e-5 * (c.itemsize < 4))
+    bound = exact.abs() * torch.finfo(c.dtype).eps / 2 + usual * max(
+        sum_error, 2e-5 * (c.itemsize < 4)
+    )
     assert ((c.double() - exact).abs() <= bound).all()
 
 
@@ -61,16 +63,22 @@ def test_a_split_depth_repeats_to_the_bit_and_is_finished_once(device):
 
 
 @pytest.mark.parametrize(
-    ("a_batch", "b_batch"), [((3,), (3,)), ((3,), ()), ((2, 3), (2, 3)), ((2, 3), (2, 1)), ((2, 3), (3,))]
+    ("a_batch", "b_batch"),
+    [((3,), (3,)), ((3,), ()), ((2, 3), (2, 3)), ((2, 3), (2, 1)), ((2, 3), (3,))],
 )
 def test_batch_axes_repeat_as_in_torch(device, a_batch, b_batch):
     for k in (72, 2051):
-        assert_multiplies(factor(device, (*a_batch, 70, k)), factor(device, (*b_batch, k, 40), layout="T"))
+        assert_multiplies(
+            factor(device, (*a_batch, 70, k)), factor(device, (*b_batch, k, 40), layout="T")
+        )
 
 
 def test_a_transposed_or_sliced_result_is_written_in_place(device):
     a, b = factor(device, (136, 64)), factor(device, (64, 200))
-    turned, wide = factor(device, (136, 200), layout="T"), torch.zeros_like(factor(device, (136, 203)))
+    turned, wide = (
+        factor(device, (136, 200), layout="T"),
+        torch.zeros_like(factor(device, (136, 203))),
+    )
     for c in (turned, wide[:, 1:201]):
         kiln.kernel("matmul")(a, b, c)
         assert_near(c, a.double() @ b.double())
@@ -131,7 +139,9 @@ def test_scales_of_another_shape_are_refused():
 
 
 @pytest.mark.parametrize("layout", "NT")
-@pytest.mark.parametrize("offsets", [[0, 130, 130, 131, 500], [0, 0, 256, 300, 411], [0] * 5], ids=str)
+@pytest.mark.parametrize(
+    "offsets", [[0, 130, 130, 131, 500], [0, 0, 256, 300, 411], [0] * 5], ids=str
+)
 def test_each_group_has_its_own_weights_and_other_rows_get_zero(device, layout, offsets):
     a, b = factor(device, (500, 136)), factor(device, (4, 136, 200), layout=layout)
     c = result_for(a, b)
@@ -144,7 +154,9 @@ def test_each_group_has_its_own_weights_and_other_rows_get_zero(device, layout, 
 
 def test_offsets_that_fall_are_refused():
     a, b = factor("cpu", (8, 8)), factor("cpu", (2, 8, 8))
-    with pytest.raises(ValueError, match="'offsets' must rise from 0 to at most the 8 rows, but has 3"):
+    with pytest.raises(
+        ValueError, match="'offsets' must rise from 0 to at most the 8 rows, but has 3"
+    ):
         kiln.kernel("grouped_matmul")(a, b, result_for(a, b), torch.tensor([0, 5, 3]).int())
 
 

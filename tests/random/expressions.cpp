@@ -106,6 +106,10 @@ std::string Expressions::lookup(DType dtype, Reach reach) {
     indices.push_back(cast_text(index, below(static_cast<int>(size), reach)));
   }
   std::string element = fmt::format("{}[{}]", table, fmt::join(indices, ", "));
+  if (shape.size() == 2 && shape[0] % 4 == 0) {
+    return fmt::format("select(has_aligned_rows({0}) or is_column_major({0}), {1}, {2})", table,
+                       cast_text(dtype, "1"), element);
+  }
   if (shape.empty() || shape[0] % 4 != 1) return element;
   return fmt::format("select(is_expanded({}, 0), {}, {})", table, cast_text(dtype, "1"), element);
 }

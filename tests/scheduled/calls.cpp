@@ -187,12 +187,12 @@ NamedCalls users_calls_by_file() {
 const NamedCalls& library_calls() {
   static const NamedCalls all = [] {
     NamedCalls calls{
-        {"matmul", matmul_call(bf16, 264, 328, 136)},
+        {"matmul", matmul_call(bf16, 136, 2056, 72)},
         {"matmul with a bias",
          with(matmul_call(DType::f16, 70, 136, 72), {{"bias", Array::normal(DType::f16, {72}, 3)}},
               {{"activation", 2}})},
-        {"matmul of a misaligned tensor", matmul_call(bf16, 70, 328, 72, Layout::misaligned)},
-        {"matmul of a long sum", matmul_call(DType::f16, 8, 33000, 8)},
+        {"matmul of a misaligned tensor", matmul_call(bf16, 70, 2056, 72, Layout::misaligned)},
+        {"matmul of a long sum", with(matmul_call(DType::f16, 8, 33000, 8), {}, {{"tiling", 0}})},
         {"matmul in f32", matmul_call(f32, 70, 168, 72)},
         {"softmax",
          {"softmax",

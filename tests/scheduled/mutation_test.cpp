@@ -49,11 +49,15 @@ std::optional<Op> remove_first(ir::Block& block, const Choice& is_chosen) {
   return std::nullopt;
 }
 
-/// The interpreter's report, or nothing. One block runs all programs, so its rings go round.
+/// The interpreter's report, or nothing. One block runs all programs, so its rings go round. A
+/// kernel may split its work only for many processors, so it runs as for one and as for many.
 std::string report_on(const ScheduledCall& scheduled, const std::vector<Grid>& grids,
                       std::uint64_t seed = 0) {
   try {
-    static_cast<void>(scheduled.run_as(grids, {.processors = 1, .seed = seed}));
+    for (const int claimed : {1, 64}) {
+      static_cast<void>(
+          scheduled.run_as(grids, {.processors = 1, .claimed_processors = claimed, .seed = seed}));
+    }
   } catch (const Error& error) {
     return error.what();
   }

@@ -74,7 +74,10 @@ TEST_CASE_METHOD(Requests, "a call's words give its specialization back") {
 
   check(rows, {f32({9, 8}), std::nullopt, f32({9, 8})}, " x=f32 y=f32 few=false w=8");
   check(rows, {f32({2, 3}).with_strides({1, 2}), f32({1, 3}), f32({2, 3}), {"limit", -0.0}},
-        " x=f32:strided b=f32:unit-stride:one-row y=f32:unit-stride limit=-0.0 few=true w=3");
+        " x=f32:unit-stride:transposed b=f32:unit-stride:one-row y=f32:unit-stride limit=-0.0"
+        " few=true w=3");
+  check(rows, {f32({2, 8}).with_strides({0, 2}), std::nullopt, f32({2, 8})},
+        " x=f32:strided y=f32 few=true w=8");
   Tensor nan = f32({});
   first_of<std::uint32_t>(nan) = 0xffc00123;
   check(rows, {f32({0, 0}), f32({1, 1}), f32({0, 0}), {"limit", nan}},

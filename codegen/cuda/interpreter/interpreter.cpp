@@ -93,7 +93,7 @@ class ProgramRun {
         [[fallthrough]];
       case Kind::merged_size: throw Error("scheduled IR is interpreted only on dense [*n] tensors");
       case Kind::slots: return machine_.addresses().allocate(-1, DType::u64, {program_.slots});
-      case Kind::processors: return gpu_.processors;
+      case Kind::processors: return std::max(gpu_.processors, gpu_.claimed_processors);
       case Kind::is_last_member: return 1;
       default: return 0;
     }

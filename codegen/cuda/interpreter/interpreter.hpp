@@ -15,6 +15,8 @@ namespace kiln::codegen::cuda {
 struct SimulatedGpu {
   /// Each runs one block of a persistent grid.
   int processors = 2;
+  /// What `target_processors()` gives, if not that.
+  int claimed_processors = 0;
   /// Chooses how warps are interleaved.
   std::uint64_t seed = 0;
 };

@@ -14,22 +14,25 @@ namespace {
 /// Calls `visit` with the row and the column of each element of a box, and its address, which is 0
 /// outside the tensor.
 template <typename Visitor>
-void for_each_in_box(const Op& op, const ir::BoundArgument& tensor, DType dtype,
-                     std::vector<std::int64_t> index, Shape box, const Visitor& visit) {
+void for_each_in_box(const Op& op, const ir::Parameter& declared, const ir::BoundArgument& tensor,
+                     DType dtype, std::vector<std::int64_t> index, Shape box,
+                     const Visitor& visit) {
+  const int rank = static_cast<int>(index.size());
+  const std::int64_t columns = tensor.shape[declared.given_axis(rank - 1)];
   const std::uint64_t size = size_of(dtype);
   for (int row = 0; row < box.rows; ++row, ++index[op.pattern.row_axis]) {
     auto start = reinterpret_cast<std::uintptr_t>(tensor.data);
     bool is_inside = true;
-    for (std::size_t axis = 0; axis + 1 < index.size(); ++axis) {
-      is_inside &= 0 <= index[axis] && index[axis] < tensor.shape[axis];
-      start += static_cast<std::uint64_t>(index[axis]) * tensor.strides[axis] * size;
+    for (int axis = 0; axis + 1 < rank; ++axis) {
+      const int given = declared.given_axis(axis);
+      is_inside &= 0 <= index[axis] && index[axis] < tensor.shape[given];
+      start += static_cast<std::uint64_t>(index[axis]) * tensor.strides[given] * size;
     }
     if (index.back() * size % 16 != 0 || (is_inside && start % 16 != 0))
       trap(op, "a box does not start at a multiple of 16 bytes");
     for (int column = 0; column < box.columns; ++column) {
       const std::int64_t last = index.back() + column;
-      visit(row, column,
-            is_inside && 0 <= last && last < tensor.shape.back() ? start + last * size : 0);
+      visit(row, column, is_inside && 0 <= last && last < columns ? start + last * size : 0);
     }
   }
 }
@@ -55,7 +58,8 @@ SlotView Warp::copy_boxes(const Op& op, BlockState& target, int first, int end) 
   SlotView view = target.view(op, slot);
   for (int top = first; top < end; top += box.rows) {
     if (top % 8 != 0 || buffer.shape.rows > 256) trap(op, "TMA cannot fill a slot with such boxes");
-    for_each_in_box(op, run_.memory.view_of(op.parameter), buffer.dtype, corner_of(op, top), box,
+    for_each_in_box(op, kernel_.parameters[op.parameter], run_.memory.view_of(op.parameter),
+                    buffer.dtype, corner_of(op, top), box,
                     [&](int row, int column, std::uint64_t address) {
                       view.store(top + row, column,
                                  address != 0 ? run_.memory.load(op, address, buffer.dtype) : 0);
@@ -107,7 +111,8 @@ void Warp::store_async(const Op& op) {
     Frame first = Frame::of_rows(top, top + 1, 1, 1, left);
     if (at(op, ir::TileAccess(op).mask(), first)->front() == 0) continue;
     corner.back() += left;
-    for_each_in_box(op, run_.memory.view_of(op.parameter), buffer.dtype, std::move(corner), box,
+    for_each_in_box(op, kernel_.parameters[op.parameter], run_.memory.view_of(op.parameter),
+                    buffer.dtype, std::move(corner), box,
                     [&](int row, int column, std::uint64_t address) {
                       const ir::Scalar value = by_tma.load(top + row, left + column);
                       if (address != 0) store_global(access, address, value);

@@ -114,7 +114,8 @@ class LayoutAssigner {
       return;
     }
     if (op.code == Opcode::transpose) return;
-    own.reduces_rows |= is_row_reduction(op.code);
+    // A reduction with a combiner is made of gathers.
+    own.reduces_rows |= is_row_reduction(op.code) || op.code == Opcode::gather;
     // A gather can stay in registers only in its source's layout. That may not suit a larger
     // result, so the source follows such a result only where a dot has fixed its layout.
     const bool outgrows =
