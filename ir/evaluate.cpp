@@ -133,7 +133,8 @@ Evaluator arithmetic(Opcode code) {
 }
 
 template <typename T>
-requires(std::integral<T> && !std::same_as<T, bool>) Evaluator arithmetic(Opcode code) {
+  requires(std::integral<T> && !std::same_as<T, bool>)
+Evaluator arithmetic(Opcode code) {
   constexpr int width = sizeof(T) * 8;
   switch (code) {
     KILN_RULE(negate, T, 0 - x);
@@ -159,7 +160,8 @@ requires(std::integral<T> && !std::same_as<T, bool>) Evaluator arithmetic(Opcode
 }
 
 template <typename T>
-requires(!std::integral<T>) Evaluator arithmetic(Opcode code) {
+  requires(!std::integral<T>)
+Evaluator arithmetic(Opcode code) {
   switch (code) {
     KILN_RULE(negate, T, -a);
     KILN_RULE(add, T, a + b);

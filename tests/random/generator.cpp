@@ -238,9 +238,8 @@ class Generator {
     if (!place_.per_block.text.empty() && place_.control <= Reach::member && dice_.one_in(2)) {
       out_.line("{} = {}", place_.per_block.text, value(place_.per_block.dtype, Reach::block));
     } else if (dice_.one_in(5)) {
-      const std::string tensor = parameters_.tensor(dtype, "inout", true, [](std::int64_t n) {
-        return Shape{n, 3};
-      });
+      const std::string tensor =
+          parameters_.tensor(dtype, "inout", true, [](std::int64_t n) { return Shape{n, 3}; });
       const std::string stored = value(dtype, Reach::element);
       out_.line("{}[n - 1 - i, {}] = {}", tensor, values_.below(3, Reach::element), stored);
     } else if (dice_.one_in(6)) {

@@ -246,10 +246,8 @@ TEST_CASE("a dot's result is a factor of the next, on either side", "[dots]") {
         }
       }
       const Judge judge = [=](const Arrays& got) { return mismatch(got.at("y"), expected); };
-      cases.push_back(
-          {fmt::format("{} on the {}", types.name(), is_left ? "left" : "right"), [=](Kind) {
-             return Problem{call, judge};
-           }});
+      cases.push_back({fmt::format("{} on the {}", types.name(), is_left ? "left" : "right"),
+                       [=](Kind) { return Problem{call, judge}; }});
     }
   }
   CHECK(failures_in(cases) == 0);
@@ -265,10 +263,10 @@ TEST_CASE("an f32 dot keeps its accuracy at any scale, and its infinities and Na
       for (int i = 0; i < 4096; ++i) x.values[i] = rounded(change(i, x.values[i]), DType::f32);
       return x;
     };
-    cases.push_back(
-        {name, [=](Kind) {
-           return problem_of({single, 64, 64, 32, "NN"}, make(of_a, 1), make(of_b, 2), error);
-         }});
+    cases.push_back({name, [=](Kind) {
+                       return problem_of({single, 64, 64, 32, "NN"}, make(of_a, 1), make(of_b, 2),
+                                         error);
+                     }});
   };
   const auto times = [](double scale) { return [=](int, double x) { return x * scale; }; };
   const Change identity = [](int i, double) { return i % 65 == 0; };

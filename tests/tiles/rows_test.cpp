@@ -230,10 +230,8 @@ TEST_CASE("unaligned rows are read and written from any start, up to any end", "
       }
     }
     const Judge is_exact = [=](const Arrays& got) { return mismatch(got.at("y"), sums); };
-    cases.push_back(
-        {fmt::format("{} to {}", name_of(types.first), name_of(types.second)), [=](Kind) {
-           return Problem{{text, {{"x", x}}, {{"y", y}}}, is_exact};
-         }});
+    cases.push_back({fmt::format("{} to {}", name_of(types.first), name_of(types.second)),
+                     [=](Kind) { return Problem{{text, {{"x", x}}, {{"y", y}}}, is_exact}; }});
   }
   CHECK(failures_in(cases) == 0);
 }
@@ -261,9 +259,8 @@ TEST_CASE("the blocks of a cluster reduce in a loop, and see each other's stores
       std::reverse(row, row + 2048);
     }
     const Judge is_exact = [=](const Arrays& got) { return mismatch(got.at("x"), expected); };
-    cases.push_back({std::string(name_of(dtype)), [=](Kind) {
-                       return Problem{{text, {}, {{"x", x}}}, is_exact};
-                     }});
+    cases.push_back({std::string(name_of(dtype)),
+                     [=](Kind) { return Problem{{text, {}, {{"x", x}}}, is_exact}; }});
   }
   CHECK(failures_in(cases) == 0);
 }

@@ -106,7 +106,8 @@ class Resolver {
     Operand operand{.parameter = parameter, .is_list = original->is_list};
     for (const Member& member : original->members) {
       add_generated(operand, member.name,
-                    {likeness.dtype.value_or(member.type.dtype), member.type.shape}, likeness.contents);
+                    {likeness.dtype.value_or(member.type.dtype), member.type.shape},
+                    likeness.contents);
     }
     return operand;
   }
@@ -114,9 +115,9 @@ class Resolver {
   void add_generated(Operand& operand, std::string name, runtime::TensorType type,
                      const syntax::Contents& chosen) const {
     if (chosen.is_transposed && (type.shape.size() < 2 || operand.parameter.is_written)) {
-      throw UsageError(fmt::format(
-          "argument '{}' cannot be transposed: only an input with two or more axes can",
-          operand.parameter.name));
+      throw UsageError(
+          fmt::format("argument '{}' cannot be transposed: only an input with two or more axes can",
+                      operand.parameter.name));
     }
     const Fill fill = chosen.fill.value_or(default_fill(type.dtype));
     if (!fits(fill, type.dtype)) {
@@ -128,7 +129,8 @@ class Resolver {
     for (const char letter : operand.parameter.name) {
       seed = derive_seed(seed, static_cast<unsigned char>(letter));
     }
-    operand.members.push_back({std::move(name), std::move(type), Generated{fill, seed}, chosen.is_transposed});
+    operand.members.push_back(
+        {std::move(name), std::move(type), Generated{fill, seed}, chosen.is_transposed});
   }
 
   std::vector<ParameterInfo> parameters_;
