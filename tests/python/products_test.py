@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import kiln
+import kiln.torch
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -170,3 +171,21 @@ def test_4_bit_weights_are_unpacked_and_scaled(device, sizes):
     c = result_for(a, levels.T)
     kiln.kernel("int4_matmul")(a, packed, scales, c, bias)
     assert_near(c, a.double() @ (levels.T * spread(scales, (k, n))) + bias.double())
+
+
+@pytest.mark.parametrize("activation", [0, 2])
+@pytest.mark.parametrize(
+    ("a_batch", "b_batch"), [((), ()), ((3,), ()), ((2, 3), (2, 1)), ((2, 3), (3,))]
+)
+def test_matmul_trains(device, a_batch, b_batch, activation):
+    shapes = [(*a_batch, 70, 72), (*b_batch, 72, 45), (45,)]
+    inputs = [(factor(device, shape, torch.float32) / 3).requires_grad_() for shape in shapes]
+    c = kiln.torch.differentiable(kiln.kernel("matmul"))(*inputs, activation=activation)
+    a, b, bias = wide = [x.detach().double().requires_grad_() for x in inputs]
+    exact = a @ b + bias
+    if activation:
+        exact = torch.nn.functional.gelu(exact, approximate="tanh")
+    seed = torch.randn_like(c)
+    expected = torch.autograd.grad(exact, wide, seed.double())
+    for gradient, truth in zip(torch.autograd.grad(c, inputs, seed), expected, strict=True):
+        assert_near(gradient, truth, 1e-5)
