@@ -58,9 +58,17 @@ def every_value(quarter):
     return torch.arange(256, dtype=torch.uint8).view(quarter)
 
 
+def rounded_to_odd(x):
+    """An f32 that rounds to fewer bits as the f64 does, whether or not a peer goes through f32."""
+    near = x.float()
+    moves = (near.double() != x) & near.isfinite() & (near.view(torch.int32) % 2 == 0)
+    toward = torch.where(x > near, torch.inf, -torch.inf).float()
+    return torch.where(moves, near.nextafter(toward), near)
+
+
 def by_ml_dtypes(x, quarter):
     with np.errstate(invalid="ignore"):
-        array = x.double().numpy().astype(getattr(ml_dtypes, str(quarter).removeprefix("torch.")))
+        array = rounded_to_odd(x.double()).numpy().astype(getattr(ml_dtypes, str(quarter).removeprefix("torch.")))
     return torch.from_numpy(array.view(np.uint8)).view(quarter)
 
 
