@@ -68,7 +68,11 @@ def rounded_to_odd(x):
 
 def by_ml_dtypes(x, quarter):
     with np.errstate(invalid="ignore"):
-        array = rounded_to_odd(x.double()).numpy().astype(getattr(ml_dtypes, str(quarter).removeprefix("torch.")))
+        array = (
+            rounded_to_odd(x.double())
+            .numpy()
+            .astype(getattr(ml_dtypes, str(quarter).removeprefix("torch.")))
+        )
     return torch.from_numpy(array.view(np.uint8)).view(quarter)
 
 
