@@ -207,6 +207,46 @@ TEST_CASE("a sum of integers is exact beyond f32, and wraps around", "[dots]") {
   CHECK(failures_in({{"u8", [=](Kind) { return Problem{call, judge}; }}}) == 0);
 }
 
+TEST_CASE("bit fields become 16-bit factors exactly, however wide they are", "[dots]") {
+  struct Field {
+    DType dtype;
+    std::string text;
+    int shift, mask, offset;
+  };
+  const std::vector<Field> fields{{DType::u8, "i32(x & 15) - 8", 0, 15, 8},
+                                  {DType::u8, "i32(x >> 4) - 8", 4, 15, 8},
+                                  {DType::u8, "x >> 1", 1, 127, 0},
+                                  {DType::u8, "i32(x) - 128", 0, 255, 128},
+                                  {DType::u16, "x >> 6 & 0x55", 6, 0x55, 0},
+                                  {DType::u16, "i32(x >> 9) - 128", 9, 127, 128},
+                                  {DType::i32, "(x >> 20 & 7) - 129", 20, 7, 129},
+                                  {DType::i32, "(x & 3) - 2", 0, 3, 2}};
+  Array identity = Array::filled(DType::f32, {64, 64}, 0);
+  for (std::size_t i = 0; i < 64; ++i) identity.values[i * 65] = 1;
+  std::vector<Case> cases;
+  for (const Field& field : fields) {
+    for (const std::string_view half : {"f16", "bf16"}) {
+      const int most = field.dtype == DType::i32 ? 1 << 29 : (1 << ir::bits_of(field.dtype)) - 1;
+      const Array x =
+          Array::integers(field.dtype, {64, 64}, field.dtype == DType::i32 ? -most : 0, most, 1);
+      const Call call{fmt::format(R"(kernel f(a: {0}[n, n], b: f32[n, n], y: out f32[n, n]) {{
+                        grid p in 1 {{ let r, c = row_index(64), column_index(64)
+                          let x = a[r, c]
+                          y[r, c] = dot({1}({2}), {1}(b[r, c])) }} }})",
+                                  name_of(field.dtype), half, field.text),
+                      {{"a", x}, {"b", identity}},
+                      {{"y", identity}}};
+      std::vector<double> expected = x.values;
+      for (double& value : expected)
+        value = (static_cast<int>(value) >> field.shift & field.mask) - field.offset;
+      const Judge judge = [=](const Arrays& got) { return mismatch(got.at("y"), expected); };
+      cases.push_back(
+          {fmt::format("{}({})", half, field.text), [=](Kind) { return Problem{call, judge}; }});
+    }
+  }
+  CHECK(failures_in(cases) == 0);
+}
+
 TEST_CASE("a dot's result is a factor of the next, on either side", "[dots]") {
   constexpr int size = 64;
   std::vector<Case> cases;

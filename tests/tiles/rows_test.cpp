@@ -52,7 +52,8 @@ std::vector<Rows> edges() {
   std::vector<Rows> all{{f32, 3, 1}, {f32, 2, 131072}, {f32, 2, 50257}, {f32, 1, 1000000}};
   std::int64_t shorter = 0;
   for (const std::int64_t width :
-       {8, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768, 65536, 131072, 196608}) {
+       {8,     32,    64,    128,   256,   512,   1024,  2048,  4096,   6144,   8192,
+        12288, 16384, 24576, 32768, 49152, 57344, 65536, 98304, 131072, 163840, 196608}) {
     const std::int64_t rows = 4096 / width + 2;
     all.push_back({bf16, rows, shorter + 1, misaligned});
     all.push_back({bf16, rows, shorter = width});

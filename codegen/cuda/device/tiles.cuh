@@ -101,6 +101,13 @@ INLINE bool has_bit(u32 bits, int bit) {
 template <int count, class T>
 INLINE void read_vector(T* to, const char* base, i64 offset, bool mask) {
   using Memory = Packet<typename Stored<T>::type, count>;
+  if constexpr (sizeof(T) == 1 && count == 2) {
+    // NVRTC would load two bytes into two registers, even for what needs them in one.
+    u16 word = mask ? *reinterpret_cast<const u16*>(base + offset) : 0;
+    asm("" : "+h"(word));
+    to[0] = T(u8(word)), to[1] = T(word >> 8);
+    return;
+  }
   Memory packet = {};
   if (mask) packet = *reinterpret_cast<const Memory*>(base + offset * sizeof(T));
   UNROLL for (int i = 0; i < count; ++i) to[i] = packet.lane[i];
@@ -213,6 +220,10 @@ INLINE void combine_warps(T (&x)[count], int thread, int buffer, Combine combine
 }
 
 INLINE u32 pair(u16 low, u16 high) { return low | u32(high) << 16; }
+INLINE u32 pair_of_bytes(u8 low, u8 high) { return __byte_perm(low | high << 8, 0, 0x4140); }
+// One instruction can mask and set bits, but only one of its constants can be written into it. No
+// launch has a second row of blocks.
+INLINE u32 in_register(u32 constant) { return constant + blockIdx.y; }
 INLINE u32 nearest_pair_f16(f32 low, f32 high) {
   u32 both;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
@@ -222,4 +233,12 @@ INLINE u32 nearest_pair_bf16(f32 low, f32 high) {
   u32 both;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
   return both;
+}
+INLINE u32 subtract_pair_f16(u32 a, u32 b) {
+  asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+INLINE u32 subtract_pair_bf16(u32 a, u32 b) {
+  asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(a) : "r"(b), "r"(0xbf80bf80));
+  return a;
 }

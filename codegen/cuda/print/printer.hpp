@@ -77,8 +77,6 @@ class Printer {
   [[nodiscard]] bool is_inline(Value value) const;
   [[nodiscard]] bool is_column_mask(Value mask, int depth) const;
   std::string column_bits(Value mask, Element& element);
-  /// Two adjacent 16-bit elements as one register.
-  std::string pair_at(Value value, int layout, Shape shape, const std::string& column_slot);
   /// Declares `vector`, with so many elements of a tile from column slot `c` on.
   void declare_vector(Value value, int layout, Shape shape, int count);
   /// Declares the array of an operation's result, which may be a scalar.
@@ -89,6 +87,23 @@ class Printer {
   void print_combine(const Op& op);
   void print_shuffle(const Op& op);
   void print_vote(const Op& op);
+
+  // pairs.cpp
+  /// An integer tile that may be known to lie from 0 to `highest`, below 2^16. If it has a
+  /// `source`, it is some of that tile's low 16 bits, from bit `shift` up.
+  struct Halfword {
+    std::optional<std::int64_t> highest;
+    Value source = no_value;
+    std::int64_t shift = 0;
+  };
+  /// If the tile is an inline `code` of something and a constant of 16 bits, that constant.
+  [[nodiscard]] std::optional<std::int64_t> constant_operand(Value tile, Opcode code) const;
+  [[nodiscard]] Halfword halfword_of(Value tile) const;
+  /// The low 16 bits of two elements, as one word.
+  std::string halfwords_at(Value tile, Element& left, Element& right);
+  std::optional<std::string> pair_of_integers(Value wide, DType half, Element& left,
+                                              Element& right);
+  std::string pair_at(Value value, int layout, Shape shape, const std::string& column_slot);
 
   // tensors.cpp
   [[nodiscard]] int vector_of(const Op& access) const;

@@ -154,19 +154,6 @@ std::string Printer::compute(const Op& op, Element& element) {
                     operands);
 }
 
-std::string Printer::pair_at(Value value, int layout, Shape shape, const std::string& column_slot) {
-  const Op* cast = definitions_[value];
-  const bool rounds = kernel_.shape(value).is_tile() && is_inline(value) &&
-                      cast->code == Opcode::cast && !widens_quarter(kernel_, *cast);
-  const Value source = rounds ? cast->operands[0] : value;
-  Element left = element_at(layout, shape, column_slot);
-  Element right = element_at(layout, shape, column_slot + " + 1");
-  const std::string low = at(source, left);
-  const std::string high = at(source, right);
-  return fmt::format(
-      "{}({}, {})", rounds ? fmt::format("nearest_pair_{}", code_.type(value)) : "pair", low, high);
-}
-
 void Printer::declare_vector(Value value, int layout, Shape shape, int count) {
   const bool rounds = kernel_.shape(value).is_tile() && is_inline(value) &&
                       rounds_to_quarter(kernel_, *definitions_[value]);

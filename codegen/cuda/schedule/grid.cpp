@@ -27,6 +27,14 @@ ir::Block& Grid::program(RoleNumber role) {
   return const_cast<ir::Block&>(std::as_const(*this).program(role));
 }
 
+int Grid::lasting_bytes() const {
+  int bytes = 0;
+  for (const Buffer& buffer : buffers) {
+    if (has_producer() || buffer.depth > 1) bytes += buffer.bytes();
+  }
+  return bytes;
+}
+
 int Grid::readers_of(const Buffer& ring) const {
   if (ring.fill != Buffer::Fill::words) return warps() * (ring.is_shared_by_cluster ? cluster : 1);
   int all = 0;

@@ -177,6 +177,7 @@ struct Grid {
   ir::Location location;
   ir::Schedule schedule;
   GpuFeatures features;
+  int most_shared_bytes = 0;
   Budget budget;
 
   std::vector<Role> roles;
@@ -203,6 +204,8 @@ struct Grid {
   [[nodiscard]] bool is_balanced() const { return is_persistent() && schedule.balanced == true; }
   /// Of one block. The producers have a warp group to themselves.
   [[nodiscard]] int threads() const { return 32 * warps() / blocks + (has_producer() ? 128 : 0); }
+  /// Those of the buffers that can share no memory, as far as is known before they are allocated.
+  [[nodiscard]] int lasting_bytes() const;
   /// The warps that must release a slot of the ring.
   [[nodiscard]] int readers_of(const Buffer& ring) const;
 

@@ -53,7 +53,8 @@ Grid grid_of(const ir::Program& program, const ir::Stage& stage) {
             .host = &program.kernel.body,
             .location = op.location,
             .schedule = op.schedule,
-            .features = features_of(program.sm)};
+            .features = features_of(program.sm),
+            .most_shared_bytes = program.shared_bytes};
   for (const auto* inputs : {&stage.shared_inputs, &stage.member_inputs}) {
     for (const ir::Value value : *inputs) grid.kernel.inputs.push_back({value});
   }
@@ -66,16 +67,6 @@ Grid grid_of(const ir::Program& program, const ir::Stage& stage) {
   return grid;
 }
 
-/// The bytes that staged loads alone take.
-int staged_bytes(const Grid& grid) {
-  int bytes = 0;
-  for (const Buffer& buffer : grid.buffers) {
-    const bool is_throughout = grid.has_producer() || buffer.depth > 1;
-    if (is_throughout) bytes += buffer.bytes();
-  }
-  return bytes;
-}
-
 /// Up to four, but where several blocks could share a processor, no more than leaves them room.
 int choose_stages(Grid grid, int shared_bytes) {
   grid.budget = {.stages = 4, .slots_outside_loops = 2};
@@ -83,7 +74,7 @@ int choose_stages(Grid grid, int shared_bytes) {
   int room = 48 * 1024;
   if (grid.has_producer()) room = grid.groups() > 1 ? shared_bytes - 4096 : shared_bytes / 2;
   for (int stages = 4; stages > 2; --stages) {
-    if (staged_bytes(grid) <= room) return stages;
+    if (grid.lasting_bytes() <= room) return stages;
     for (Buffer& buffer : grid.buffers) buffer.depth -= buffer.depth == stages ? 1 : 0;
   }
   return 2;
@@ -120,8 +111,8 @@ Grid run_passes(Grid start, const ir::Program& program, const PassObserver& obse
     for (const Pass& pass : passes) {
       grid = pass.run(std::move(grid));
       if (observe) observe(pass.name, grid);
-      if (&budget != &budgets.back() && staged_bytes(grid) > program.shared_bytes) {
-        grid.shared_bytes = staged_bytes(grid);
+      if (&budget != &budgets.back() && grid.lasting_bytes() > program.shared_bytes) {
+        grid.shared_bytes = grid.lasting_bytes();
         break;
       }
     }
@@ -147,9 +138,10 @@ Grid run_passes(Grid start, const ir::Program& program, const PassObserver& obse
 
 Grid schedule(const ir::Program& program, const ir::Stage& stage, const PassObserver& observe) {
   Grid grid = grid_of(program, stage);
-  if (const int blocks = blocks_wanted(grid); blocks > 1) {
+  if (const ir::Schedule wanted = spread_schedule(grid); wanted.blocks > 1) {
     Grid spread = grid;
-    spread.blocks = blocks;
+    spread.schedule = wanted;
+    const int blocks = spread.blocks = wanted.blocks;
     spread = run_passes(std::move(spread), program, observe);
     const std::optional<std::string> obstacle = why_not_spread(spread);
     if (!obstacle) return spread;

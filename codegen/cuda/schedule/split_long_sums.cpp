@@ -37,8 +37,14 @@ class SumSplitter {
     std::map<std::size_t, ir::Attributes> sums;
   };
 
-  /// So many terms lose less than rounding the sum to their own type does.
-  static int most_terms(DType dtype) { return dtype == DType::bf16 ? 1 << 16 : 1 << 14; }
+  /// So many terms lose less than rounding the sum to their own type does, or in f32, than 256
+  /// additions. 0 stands for a dot that needs no laps.
+  [[nodiscard]] int most_terms(const Op& dot) const {
+    const DotInstruction& instruction = *grid_.dot_of(dot).instruction;
+    if (instruction.method == DotInstruction::Method::split) return 256 * instruction.most_terms;
+    if (!instruction.uses_tensor_cores() || instruction.most_terms > 0) return 0;
+    return kernel_.dtype(dot.operands[0]) == DType::bf16 ? 1 << 16 : 1 << 14;
+  }
 
   [[nodiscard]] bool is_short(const Op& loop, int iterations) const {
     const Op* first = definitions_[loop.operands[0]];
@@ -60,12 +66,10 @@ class SumSplitter {
     int length = 1 << 30;
     for (const AccumulationStep& step : steps) {
       if (step.factor != no_value && layout.orient(kernel_.shape(step.factor)).columns > 1) return;
-      if (step.op->code != Opcode::dot) continue;
-      const DotInstruction& instruction = *grid_.dot_of(*step.op).instruction;
-      if (!instruction.uses_tensor_cores() || instruction.most_terms > 0) continue;
+      const int most = step.op->code == Opcode::dot ? most_terms(*step.op) : 0;
+      if (most == 0) continue;
       // Outer loops are visited first.
       if (claimed_.contains(step.op)) return;
-      const int most = most_terms(kernel_.dtype(step.op->operands[0]));
       const int each = terms[step.loop] += grid_.dot_of(*step.op).depth;
       length =
           std::min(length, static_cast<int>(std::bit_floor<unsigned>(std::max(most / each, 1))));

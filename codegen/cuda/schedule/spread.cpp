@@ -8,19 +8,30 @@
 
 namespace kiln::codegen::cuda {
 
-int blocks_wanted(const Grid& grid) {
-  // Two or three such blocks share a processor, so that one loads while another computes.
-  constexpr int columns_of_thread = 64;
-  if (!grid.features.has_clusters || contains(grid.kernel.body.ops.back(), is_dot)) return 1;
+ir::Schedule spread_schedule(const Grid& grid) {
+  // Several such blocks share a processor, so that one loads while another computes.
+  constexpr int columns_of_warp = 32 * 64;
+  ir::Schedule schedule = grid.schedule;
+  if (!grid.features.has_clusters || contains(grid.kernel.body.ops.back(), is_dot)) {
+    schedule.blocks = 1;
+    return schedule;
+  }
   int columns = 1;
   walk(grid.program(), [&](const Op& op) {
     if (op.code == Opcode::read || op.code == Opcode::write)
       columns = std::max(columns, shape_of_access(grid.kernel, op).columns);
   });
-  const int warps = grid.schedule.warps > 0 ? grid.schedule.warps : usual_warps;
-  const int needed = ceil_div(columns, 32 * warps * columns_of_thread);
-  const int blocks = grid.schedule.blocks > 0 ? grid.schedule.blocks : needed;
-  return std::min(static_cast<int>(std::bit_ceil<unsigned>(blocks)), ir::most_blocks);
+  const int all_warps = ceil_div(columns, columns_of_warp);
+  if (schedule.blocks == 0) {
+    // A block waits for the slowest of its cluster, and small ones leave less idle meanwhile.
+    const int few = usual_warps / 2;
+    if (schedule.warps == 0 && usual_warps < all_warps && all_warps <= few * ir::most_blocks)
+      schedule.warps = few;
+    schedule.blocks = ceil_div(all_warps, schedule.warps > 0 ? schedule.warps : usual_warps);
+  }
+  schedule.blocks =
+      std::min(static_cast<int>(std::bit_ceil<unsigned>(schedule.blocks)), ir::most_blocks);
+  return schedule;
 }
 
 std::optional<std::string> why_not_spread(const Grid& grid) {

@@ -9,8 +9,8 @@
 
 namespace kiln::codegen::cuda {
 
-/// The blocks that the schedule asks for, or else that the grid's tiles call for.
-int blocks_wanted(const Grid& grid);
+/// The grid's own, with the blocks and warps that its tiles call for where it names none.
+ir::Schedule spread_schedule(const Grid& grid);
 
 /// What keeps a grid that has been scheduled for several blocks from running on them.
 std::optional<std::string> why_not_spread(const Grid& grid);

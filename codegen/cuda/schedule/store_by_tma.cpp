@@ -47,12 +47,21 @@ Grid store_by_tma(Grid grid) {
   // The fence costs a thread more than a few stores of its own.
   constexpr std::size_t least_bytes = 128;
   const bool stores_by_tma = grid.budget.stores_by_tma && bytes >= least_bytes;
-  walk(grid.program(), [&](Op& op) {
-    if (op.code != Opcode::write) return;
-    const bool is_wanted = op.is_atomic ? grid.budget.adds_by_tma && grid.only_adds_f32(op)
-                                        : stores_by_tma && accesses[op.parameter] == 1;
-    if (is_wanted && suits_tma(grid, addressing, definitions, op)) op.code = Opcode::store_async;
-  });
+  // Atomic adds gain most, and so come first. A store takes what room is left.
+  int room = grid.most_shared_bytes - grid.lasting_bytes();
+  for (const bool is_atomic : {true, false}) {
+    walk(grid.program(), [&](Op& op) {
+      if (op.code != Opcode::write || op.is_atomic != is_atomic) return;
+      const int needed =
+          grid.extent_of(op).size() * static_cast<int>(size_of(kernel.dtype(op.operands.back())));
+      const bool is_wanted = is_atomic
+                                 ? grid.budget.adds_by_tma && grid.only_adds_f32(op)
+                                 : stores_by_tma && accesses[op.parameter] == 1 && needed < room;
+      if (!is_wanted || !suits_tma(grid, addressing, definitions, op)) return;
+      op.code = Opcode::store_async;
+      room -= needed;
+    });
+  }
   // Only in a loop can a store come again to the same elements, which it must reach later.
   walk(grid.program(), [&](Op& loop) {
     if (loop.code != Opcode::loop) return;
