@@ -83,5 +83,34 @@ def test_a_wrong_step_fails_the_check(monkeypatch):
         racing.check_weights(stepped(1.1e-4), stepped(1e-4))
 
 
+@pytest.fixture
+def sets(run):
+    pytest.importorskip("torch")
+    pytest.importorskip("kiln.torch")
+    return importlib.import_module("attention_sets")
+
+
+def test_cases_of_attention_are_chosen_by_set_and_number(sets):
+    chosen = sets.chosen_cases(["model", "7", "8", "further"])
+    assert list(map(str, chosen["model"])) == ["[2048,4,49,32]", "[8,8,4096,40] keys 77"]
+    assert len(chosen["further"]) == 3
+    with pytest.raises(SystemExit, match="unknown set 'models'; there are dense, "):
+        sets.chosen_cases(["models"])
+    with pytest.raises(SystemExit, match="the set 'dense' has cases 0 to 7"):
+        sets.chosen_cases(["dense", "8"])
+
+
+def test_each_pass_is_set_beside_the_fastest_peer_that_runs_it(sets, monkeypatch):
+    case = sets.Case(1, 4, 24, 16, kv_heads=2, causal=True, heads_last=True)
+    backends = {"first": "MATH", "absent": "CUDNN_ATTENTION", "last": "MATH"}
+    times = iter([(1.0, 2.0), (1.0, 5.0), (1.0, 3.0), (1.0, 4.0)])
+    monkeypatch.setattr(sets.cases, "DEVICE", "cpu")
+    monkeypatch.setattr(sets, "race", lambda *_, **__: next(times))
+    monkeypatch.setattr(
+        sets, "BACKENDS", {name: getattr(sets.SDPBackend, b) for name, b in backends.items()}
+    )
+    assert sets.measure("model", case) == [2.0, 4.0]
+
+
 def test_an_unknown_benchmark_is_a_wrong_call(bench):
     assert "usage: kiln-bench" in bench.refusal("everything", code=2)

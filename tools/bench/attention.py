@@ -1,6 +1,6 @@
-"""Times Kiln's tiled kernels beside their peers, on a GPU, after checking their results.
+"""Times attention's forward pass beside its peers on other targets, and its first call.
 
-usage: python tools/bench/attention.py [dense] [sm_80] [alibi] [decode] [matmul] [cpu]
+usage: python tools/bench/attention.py [sm_80] [alibi] [decode] [cpu]
 """
 
 import math
@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from attention_cases import DENSE_SHAPES
 from timing import Shape, check, cpu_seconds, race, randn, report, settled_seconds, summarize
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -19,7 +20,6 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import kiln
 
-DENSE = [(4, 16, 4096, 128), (1, 16, 16384, 128), (4, 32, 4096, 64), (16, 12, 1024, 64)]
 ALIBI = (4, 32, 2048, 80)
 PEERS = {SDPBackend.CUDNN_ATTENTION: "cuDNN", SDPBackend.FLASH_ATTENTION: "FlashAttention-2"}
 
@@ -44,22 +44,19 @@ def against_sdpa(
         return report(name, PEERS[backend], race(ours, peer), flop)
 
 
-def dense(backend: SDPBackend = SDPBackend.CUDNN_ATTENTION) -> None:
+def sm_80() -> None:
+    if not os.environ.get("KILN_LOWER_AS"):
+        in_new_process("sm_80", KILN_LOWER_AS="sm_80")
+        return
+    backend = SDPBackend.FLASH_ATTENTION
     ratios = [
         against_sdpa(
-            f"forward {list(shape)}{' causal' * causal}", randn(shape), shape, causal, backend
+            f"as sm_80 {list(shape)}{' causal' * causal}", randn(shape), shape, causal, backend
         )
-        for shape in DENSE
+        for shape in DENSE_SHAPES
         for causal in (False, True)
     ]
     summarize(f"forward against {PEERS[backend]}", ratios)
-
-
-def sm_80() -> None:
-    if os.environ.get("KILN_LOWER_AS"):
-        dense(SDPBackend.FLASH_ATTENTION)
-    else:
-        in_new_process("sm_80", KILN_LOWER_AS="sm_80")
 
 
 def decode() -> None:
@@ -111,15 +108,6 @@ def alibi() -> None:
     print(f"first call: {ours:.2f} s, FlexAttention {theirs:.2f} s, {ours / theirs:.2f} of it")
 
 
-def matmul(size: int = 4096) -> None:
-    kernel = kiln.kernel("matmul")
-    a, b, c = (randn((size, size)) for _ in range(3))
-    kernel(a, b, c)
-    check(c, a @ b)
-    times = race(lambda: kernel(a, b, c), lambda: torch.mm(a, b, out=c))
-    report(f"matmul {size}^3", "cuBLAS", times, 2 * size**3)
-
-
 def on_cpu(dtype: torch.dtype) -> None:
     attention = kiln.kernel("attention")
     q, k, v, o = (torch.randn(1, 12, 1024, 64, dtype=dtype) for _ in range(4))
@@ -145,9 +133,7 @@ def in_new_process(part: str, **settings: str) -> None:
     subprocess.run([sys.executable, __file__, part], env=os.environ | settings, check=True)
 
 
-PARTS: dict[str, Callable[[], None]] = {
-    part.__name__: part for part in (dense, sm_80, alibi, decode, matmul, cpu)
-}
+PARTS: dict[str, Callable[[], None]] = {part.__name__: part for part in (sm_80, alibi, decode, cpu)}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(PARTS):

@@ -3,8 +3,9 @@
 usage: python tools/bench/run.py BUILD_FOLDER OUTPUT_FOLDER [PROGRAM...]
 
 BUILD_FOLDER is a build with Python, such as build/release. The peers are those of
-tools/requirements/test.txt, with JAX for CUDA; the chart needs matplotlib. With PROGRAMs, such as
-attention.py or kiln-bench, only those run, and the others keep their figures in OUTPUT_FOLDER.
+tools/requirements/test.txt, with JAX for CUDA, and flash-attn-4 where it is installed; the chart
+needs matplotlib. With PROGRAMs, such as attention_sets.py or kiln-bench, only those run, and the
+others keep their figures in OUTPUT_FOLDER.
 """
 
 import json
@@ -19,9 +20,8 @@ HERE = Path(__file__).parent
 PROGRAMS = [
     "kiln-bench",
     "cpu_adamw.py",
+    "attention_sets.py",
     "attention.py",
-    "attention_training.py",
-    "attention_sweep.py",
     "flex.py",
     "user_kernels.py",
     "products.py",
