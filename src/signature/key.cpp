@@ -7,11 +7,6 @@
 namespace kiln::signature {
 namespace {
 
-// Volatile keeps the text in one piece, so that `strings` shows which build a program has.
-const char* const volatile digest_of_compiler =
-#include "compiler_digest.inc"
-    ;
-
 std::string describe_tensor(const ir::Kernel& kernel, const ir::Parameter& parameter,
                             const ir::Specialization& specialization) {
   std::vector<std::string> axes;
@@ -57,8 +52,6 @@ std::string describe_argument(const ir::Kernel& kernel, std::size_t index,
 std::string describe_rank(int strided_rank) {
   return strided_rank == 0 ? "dense" : fmt::format("strided, up to {} axes", strided_rank);
 }
-
-std::string compiler_digest() { return digest_of_compiler; }
 
 std::string digest_of(const ir::Kernel& kernel) { return cache::digest(print_canonical(kernel)); }
 

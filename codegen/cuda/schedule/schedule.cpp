@@ -83,16 +83,17 @@ int choose_stages(Grid grid, int shared_bytes) {
 /// The best first.
 std::vector<Budget> budgets_for(int stages) {
   std::vector<Budget> budgets{{stages, 2, true, true, true}};
-  const auto add = [&](int most, int least, bool is_generous) {
+  const auto add = [&](int most, int least, bool stages_all_loads, bool adds_by_tma) {
     for (int count = most; count >= least; --count) {
       for (const int outside : {2, 1})
-        budgets.push_back({count, outside, is_generous, is_generous, false});
+        budgets.push_back({count, outside, stages_all_loads, adds_by_tma, false});
     }
   };
-  add(stages, 2, true);
-  add(stages, 2, false);
-  add(1, 1, true);
-  add(1, 1, false);
+  add(stages, 2, true, true);
+  add(stages, 2, true, false);
+  add(stages, 2, false, false);
+  add(1, 1, true, true);
+  add(1, 1, false, false);
   return budgets;
 }
 
