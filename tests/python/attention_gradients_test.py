@@ -44,7 +44,18 @@ def test_gradients_of_grouped_heads(dtype, device):
         assert_follows_plain(*inputs(device, dtype, queries, keys, kv_heads))
 
 
-@pytest.mark.parametrize(("dim", "v_dim"), [(128, 128), (80, 80), (256, 256), (512, 512), (20, 48)])
+@pytest.mark.parametrize("causal", [False, "bottom_right"])
+def test_few_tiles_of_keys_share_their_queries_among_programs(causal, device):
+    for heads, kv_heads, queries, keys in [(7, 1, 700, 700), (2, 2, 2100, 77), (6, 2, 513, 900)]:
+        shapes = [(heads, queries), (kv_heads, keys), (kv_heads, keys)]
+        q, k, v = (torch.randn(2, *shape, 128).to(device, torch.bfloat16) for shape in shapes)
+        assert_follows_plain(q, k, v, causal=causal)
+
+
+WIDTHS = [(128, 128), (80, 80), (192, 128), (160, 160), (256, 256), (320, 64), (512, 512), (20, 48)]
+
+
+@pytest.mark.parametrize(("dim", "v_dim"), WIDTHS)
 def test_causal_gradients_at_each_width(dim, v_dim, device):
     for queries, keys, corner in [(150, 70, "bottom_right"), (70, 150, "top_left")]:
         shapes = [(queries, dim), (keys, dim), (keys, v_dim)]
@@ -162,10 +173,12 @@ def test_what_has_no_gradient_says_so():
             attention(q, k, torch.autograd.forward_ad.make_dual(v, v))
 
 
-def test_packed_sequences_get_their_own_gradients(device):
-    q_ends, k_ends = [0, 3, 3, 140], [0, 70, 75, 220]
+@pytest.mark.parametrize("longest", [137, 837])
+def test_packed_sequences_get_their_own_gradients(longest, device):
+    q_ends, k_ends = [0, 3, 3, 3 + longest], [0, 70, 75, 220]
     offsets = torch.tensor([q_ends, k_ends], dtype=torch.int32, device=device)
-    q, kv = (torch.randn(*shape, 64).to(device, torch.float16) for shape in [(145, 4), (230, 2, 2)])
+    shapes = [(longest + 8, 4), (230, 2, 2)]
+    q, kv = (torch.randn(*shape, 64).to(device, torch.float16) for shape in shapes)
 
     def plain(q, kv):
         o = torch.zeros_like(q)
@@ -176,7 +189,7 @@ def test_packed_sequences_get_their_own_gradients(device):
         return o
 
     def ours(q, kv):
-        return flash_attn.flash_attn_varlen_kvpacked_func(q, kv, *offsets, 137, 145, causal=True)
+        return flash_attn.flash_attn_varlen_kvpacked_func(q, kv, *offsets, longest, 145, causal=True)
 
     assert_trains_accurately(ours, plain, q, kv)
 
