@@ -122,6 +122,9 @@ struct OptimizerOptions {
   /// decides the noise of both.
   bool stochastic_rounding = false;
   std::uint64_t seed = 0;
+  /// Whether each 16-bit weight is the rounding of one in f32, which takes the steps. The state
+  /// "master" holds what the weight lacks of it.
+  bool master_weights = false;
 };
 
 /// Steps a list of parameters, which lie on one device. One thread may use it at a time.
@@ -142,10 +145,12 @@ class KILN_EXPORT Optimizer {
   void step(std::span<const Tensor> gradients, const CallOptions& options = {});
   /// Turns a copy of the parameters into those that a `schedule_free` rule is evaluated at.
   void to_eval_params(std::span<const Tensor> copy, const CallOptions& options = {}) const;
+  /// Writes each parameter's master to an f32 tensor of its shape, or its weights if it has none.
+  void read_master_weights(std::span<const Tensor> masters, const CallOptions& options = {}) const;
 
   /// All that a checkpoint needs, such as "adamw_count" and "adamw_mu".
   [[nodiscard]] std::vector<std::string> state_names() const;
-  /// One 0-d tensor, or one tensor for each parameter.
+  /// One 0-d tensor, or one tensor for each parameter. It is empty for one that lacks this state.
   [[nodiscard]] std::span<const Tensor> state(std::string_view name) const;
 
  private:

@@ -18,8 +18,10 @@ std::string declaration_of(const Layout& layout, const Input& input) {
 }
 
 std::string declaration_of(const Layout& layout, const State& state, std::string_view access) {
-  if (state.shape == State::Shape::tensor)
-    return fmt::format("{}: {}{}[*n]", state.name, access, type_of(layout, state));
+  if (state.shape == State::Shape::tensor) {
+    return fmt::format("{}: {}{}[*n]{}", state.name, access, type_of(layout, state),
+                       state.role == State::Role::master ? "?" : "");
+  }
   return fmt::format("{}: {}{}{}[]", state.name, state.shape == State::Shape::scalar ? "" : "each ",
                      access, name_of(state.dtype.value_or(DType::f32)));
 }
@@ -68,15 +70,17 @@ std::vector<std::string> parameters_of(const Layout& layout, int last) {
 }
 
 std::string kernel_text(const Layout& layout, int first, int last) {
-  std::vector<std::string> types{"G"};
-  if (layout.reads_parameters) types.emplace_back("P");
+  const std::string floats = layout.usage.is_wide ? ": float" : ": f32 | bf16 | f16";
+  std::vector<std::string> types{"G" + floats};
+  if (layout.reads_parameters) types.push_back("P" + floats);
   for (const State& state : layout.state) {
-    if (state.shape == State::Shape::tensor) types.push_back(type_of(layout, state));
+    if (state.shape != State::Shape::tensor) continue;
+    types.push_back(type_of(layout, state) +
+                    (state.role == State::Role::master ? ": i16 | f32" : floats));
   }
-  for (std::string& type : types) type += layout.usage.is_wide ? ": float" : ": f32 | bf16 | f16";
 
   detail::CodeWriter out;
-  out.line("import _rule_functions\nimport _rule_rounding\nimport _rules\n\n{}",
+  out.line("import _rounding\nimport _rule_functions\nimport _rules\nimport _step\n\n{}",
            layout.definitions);
   out.open("kernel optimizer<{}>(\n    {})", fmt::join(types, ", "),
            fmt::join(parameters_of(layout, last), ",\n    "));
@@ -90,6 +94,8 @@ void check_usage(const Node& rule, const Usage& usage) {
     throw ArgumentError(fmt::format(
         "{} is a schedule, but a rule is needed; pass it as a learning rate", rule.name));
   }
+  if (usage.gives_updates && usage.has_master_weights)
+    throw ArgumentError("master weights need a step that updates the parameters in place");
   if (!usage.gives_updates && !rule.has(Node::Kind::function)) {
     throw ArgumentError(fmt::format(
         "{}: this would add the gradients to the parameters; chain it with a rule such as adamw",

@@ -22,6 +22,8 @@ class LayoutBuilder {
     layout_.root = add(rule, passes);
     if (rule.has(Node::Kind::apply_if_finite)) add_scalar("skipped", DType::boolean);
     if (layout_.usage.rounds_stochastically) add_scalar("calls", DType::i32);
+    if (layout_.usage.has_master_weights)
+      layout_.state.push_back({.name = "master", .role = Role::master});
     if (layout_.usage.has_groups) follow_groups(layout_);
     return std::move(layout_);
   }
@@ -92,6 +94,7 @@ class LayoutBuilder {
         scalar("max_lr", real);
         part.counter = scalar("step_count", DType::i32, 1);
         add_tensor(part, "z", Role::weights);
+        layout_.state.back().is_precise = layout_.usage.has_master_weights;
         layout_.reads_parameters = true;
         break;
       }
@@ -178,7 +181,11 @@ class LayoutBuilder {
 
 }  // namespace
 
-DType State::dtype_for(DType parameter, std::optional<DType> option) const {
+std::optional<DType> State::dtype_for(DType parameter, std::optional<DType> option) const {
+  if (role == Role::master) {
+    if (size_of(parameter) != 2) return std::nullopt;
+    return parameter == DType::bf16 ? DType::i16 : DType::f32;
+  }
   if (dtype) return may_widen && parameter == DType::f64 ? parameter : *dtype;
   if (option == DType::f16 && role == Role::squares) {
     throw ArgumentError(
@@ -187,7 +194,8 @@ DType State::dtype_for(DType parameter, std::optional<DType> option) const {
                     name));
   }
   // Small gradients, and their squares above all, lie outside the range of f16.
-  return option.value_or(parameter == DType::f16 ? DType::f32 : parameter);
+  const bool widens = parameter == DType::f16 || (parameter == DType::bf16 && is_precise);
+  return option.value_or(widens ? DType::f32 : parameter);
 }
 
 std::string input_name(const Part& part, std::string_view setting) {

@@ -32,6 +32,8 @@ struct Usage {
   bool has_groups = false;
   /// Whether a group has raised a momentum that the rule gave as 0.
   bool keeps_idle_state = false;
+  /// It adds the state `master`, which only 16-bit parameters have.
+  bool has_master_weights = false;
 };
 
 struct State {
@@ -60,6 +62,8 @@ struct State {
     missed_steps,
     /// Whether a member has had no gradient so far in this round.
     round_is_empty,
+    /// What a 16-bit parameter lacks of its f32 master. See _step.kiln.
+    master,
   };
 
   std::string name;
@@ -69,11 +73,14 @@ struct State {
   std::optional<DType> dtype;
   /// Whether an f64 parameter overrides `dtype`.
   bool may_widen = false;
+  /// Whether it is f32 by default for a bf16 parameter too.
+  bool is_precise = false;
   double initial = 0;
   std::string counter;
 
-  /// `option` is the host's `state_dtype`. Throws ArgumentError if that cannot hold this state.
-  [[nodiscard]] DType dtype_for(DType parameter, std::optional<DType> option) const;
+  /// Nothing, if such a parameter lacks this state. `option` is the host's `state_dtype`. Throws
+  /// ArgumentError if that cannot hold it.
+  [[nodiscard]] std::optional<DType> dtype_for(DType parameter, std::optional<DType> option) const;
 };
 
 /// A hyper-parameter. They are arguments, so their values are in no key.

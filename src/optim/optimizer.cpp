@@ -14,6 +14,14 @@ kernel start<S: any, P: float>(state: out S[*n], value: f64, p: P[*n]?) {
   each i in n { if present(p) { state[i] = S(p[i]) } else { state[i] = S(value) } }
 })";
 
+constexpr std::string_view masters_text = R"(
+import _step
+kernel read_master_weights<P: float, R: i16 | f32>(
+    p: P[*n], masters: out f32[*n], master: R[*n]?) {
+  let weights = weights_in(p, master)
+  each i in n { masters[i] = weights.at(i, f32) }
+})";
+
 void check_parameters(std::span<const Tensor> params) {
   if (params.empty()) throw ArgumentError("Optimizer: argument 'params' is empty");
   for (std::size_t i = 0; i < params.size(); ++i) {
@@ -39,15 +47,16 @@ std::vector<Value> mask_values(const Input& input, std::size_t members) {
 /// The dtypes of the tensors decide the arithmetic and the rounding.
 Usage usage_for(const Node& rule, std::span<const Tensor> params, const OptimizerOptions& options) {
   if (options.state_dtype) require_float("argument 'state_dtype'", *options.state_dtype);
-  Usage usage{.rounds_stochastically = options.stochastic_rounding};
+  Usage usage{.rounds_stochastically = options.stochastic_rounding,
+              .has_master_weights = options.master_weights};
   const Layout layout = lay_out(rule, usage);
   for (const Tensor& param : params) {
     usage.is_wide |= param.dtype() == DType::f64;
     for (const State& state : layout.state) {
       if (state.shape != State::Shape::tensor) continue;
-      const DType dtype = state.dtype_for(param.dtype(), options.state_dtype);
+      const std::optional<DType> dtype = state.dtype_for(param.dtype(), options.state_dtype);
       usage.is_wide |= dtype == DType::f64;
-      usage.has_narrow_state |= size_of(dtype) == 2;
+      usage.has_narrow_state |= dtype == DType::bf16 || dtype == DType::f16;
     }
   }
   return usage;
@@ -59,16 +68,29 @@ std::vector<Tensor> allocate_state(const State& state, std::span<const Tensor> p
   const bool is_scalar = state.shape == State::Shape::scalar;
   std::vector<Tensor> tensors;
   for (const Tensor& like : is_scalar ? params.first(1) : params) {
-    const DType dtype = state.dtype_for(like.dtype(), option);
-    const std::size_t bytes = size_of(dtype) * (is_scalar ? 1 : like.size());
+    const std::optional<DType> dtype = state.dtype_for(like.dtype(), option);
+    if (!dtype) {
+      tensors.push_back(Tensor(nullptr, DType::boolean, {0}, like.device()));
+      continue;
+    }
+    const std::size_t bytes = size_of(*dtype) * (is_scalar ? 1 : like.size());
     void* const data = bytes > 0 ? allocate(bytes) : nullptr;
     if (bytes > 0 && data == nullptr) {
       throw Error(fmt::format("Optimizer: cannot allocate {} bytes for '{}'", bytes, state.name));
     }
-    tensors.emplace_back(data, dtype, like.shape().first(is_scalar ? 0 : like.rank()),
+    tensors.emplace_back(data, *dtype, like.shape().first(is_scalar ? 0 : like.rank()),
                          like.device());
   }
   return tensors;
+}
+
+/// As a kernel takes them. No tensor of state is of bools, but for those that stand for none.
+std::vector<Value> members_of(std::span<const Tensor> tensors) {
+  std::vector<Value> members;
+  members.reserve(tensors.size());
+  for (const Tensor& tensor : tensors)
+    members.push_back(tensor.dtype() == DType::boolean ? Value() : Value(tensor));
+  return members;
 }
 
 }  // namespace
@@ -76,6 +98,7 @@ std::vector<Tensor> allocate_state(const State& state, std::span<const Tensor> p
 struct Optimizer::Parts {
   NodePointer rule;
   Layout layout;
+  Runtime runtime;
   Kernel kernel, start, swap;
   std::vector<Tensor> params;
   /// One for each of the layout's.
@@ -92,6 +115,7 @@ Optimizer::Optimizer(const Runtime& runtime, const Rule& rule, std::span<const T
   Composition composition = compose(root, usage_for(root, params, options));
   parts_ = std::make_unique<Parts>(Parts{Access::of(rule),
                                          std::move(composition.layout),
+                                         runtime,
                                          runtime.parse(composition.kernels[0]),
                                          runtime.parse(start_text),
                                          runtime.kernel("schedule_free_swap"),
@@ -112,8 +136,10 @@ Optimizer::Optimizer(const Runtime& runtime, const Rule& rule, std::span<const T
   for (const State& state : parts_->layout.state) {
     const auto& tensors =
         parts_->state.emplace_back(allocate_state(state, params, allocate, options.state_dtype));
-    arguments.emplace_back(
-        state.name, state.shape == State::Shape::scalar ? Value(tensors[0]) : Value(tensors));
+    arguments.emplace_back(state.name,
+                           state.shape == State::Shape::scalar
+                               ? Value(tensors[0])
+                               : Value(parts_->lists.emplace_back(members_of(tensors))));
   }
 }
 
@@ -138,6 +164,14 @@ void Optimizer::to_eval_params(std::span<const Tensor> copy, const CallOptions& 
   if (!parts_->rule->has(Node::Kind::schedule_free))
     throw ArgumentError("Optimizer: only a rule with schedule_free has parameters for evaluation");
   parts_->swap({copy, state("schedule_free_z"), state("schedule_free_b1")[0]}, options);
+}
+
+void Optimizer::read_master_weights(std::span<const Tensor> masters,
+                                    const CallOptions& options) const {
+  const bool has_any = parts_->layout.usage.has_master_weights;
+  const std::vector<Value> kept =
+      has_any ? members_of(state("master")) : std::vector<Value>(parts_->params.size());
+  parts_->runtime.parse(masters_text)({parts_->params, masters, kept}, options);
 }
 
 std::vector<std::string> Optimizer::state_names() const {

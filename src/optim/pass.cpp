@@ -106,7 +106,7 @@ std::string adapter_of(const Layout& layout, const Part& part) {
   for (const auto& [name, role] : part.node->function.parameters) {
     switch (role) {
       case Function::Role::gradient: arguments.emplace_back("it.gradient"); break;
-      case Function::Role::param: arguments.emplace_back("it.read(p)"); break;
+      case Function::Role::param: arguments.emplace_back("it.param()"); break;
       case Function::Role::step: arguments.emplace_back("it.step"); break;
       case Function::Role::number:
       case Function::Role::flag: arguments.push_back("it.settings." + name); break;
@@ -187,7 +187,7 @@ class Nesting {
   std::string average(const Part& part) {
     std::string base = of(part.inner[0]);
     if (sums_left_ == 0) return base;
-    return call("schedule_free", {base, state(part), settings_of(layout_, part), "weights = p"});
+    return call("schedule_free", {base, state(part), settings_of(layout_, part)});
   }
 
   std::string check(const Part& part, const std::string& end) {
@@ -205,11 +205,11 @@ class Nesting {
 
 std::string rounding_of(const Layout& layout) {
   if (!layout.usage.rounds_stochastically)
-    return layout.usage.has_narrow_state ? "unbiased_state_rounding(offset)" : "nearest_rounding()";
+    return call("unseeded_rounding", {layout.usage.has_narrow_state ? "offset" : ""});
   std::string draws;
   for (int number = 0; number <= tensors_before(layout, layout.state.size()) / 4; ++number)
     draws = call("philox_draw", {std::to_string(number), draws});
-  return call("stochastic_rounding", {draws, "calls", "seed", "tensor_id", "offset"});
+  return call("seeded_rounding", {draws, "calls", "seed", "tensor_id", "offset"});
 }
 
 void write_sums(const Layout& layout, int pass, detail::CodeWriter& out) {
@@ -232,7 +232,8 @@ void write_sums(const Layout& layout, int pass, detail::CodeWriter& out) {
 void write_update(const Layout& layout, int pass, detail::CodeWriter& out) {
   const bool gives_updates = layout.usage.gives_updates;
   const std::string rule =
-      Nesting(layout, pass).of(layout.root, gives_updates ? "write_to(update)" : "add_to(p)");
+      Nesting(layout, pass)
+          .of(layout.root, gives_updates ? "write_to(update)" : "add_to_weights()");
   const bool has_check = layout.root.node->has(Node::Kind::apply_if_finite);
   out.line("{}", call("update_pass", {"call", rule, "n", gives_updates ? "" : "found_inf",
                                       has_check ? "skipped = skipped" : ""}));
@@ -249,9 +250,11 @@ void write_passes(const Layout& layout, int first, int last, detail::CodeWriter&
   const std::string gradients =
       call("gradients_in", {"g", usage.gives_updates ? "" : "grad_scale",
                             layout.has_absent_members() ? "absent = absent" : ""});
+  const std::string weights = call("weights_in", {"p", usage.has_master_weights ? "master" : ""});
   out.line("let call = {}",
-           record({named("gradients", gradients), named("real", layout.element()),
-                   named("rounding", rounding_of(layout)),
+           record({named("gradients", gradients),
+                   named("weights", layout.reads_parameters ? weights : "0"),
+                   named("real", layout.element()), named("rounding", rounding_of(layout)),
                    named("counts_repeat", usage.has_narrow_state ? "true" : "false")}));
   for (int pass = first; pass <= last; ++pass)
     (pass > std::ssize(layout.sums) ? write_update : write_sums)(layout, pass, out);

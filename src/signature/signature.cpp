@@ -10,6 +10,7 @@
 #include "src/signature/describe.hpp"
 #include "src/signature/empty_list.hpp"
 #include "src/signature/layout.hpp"
+#include "src/signature/presence.hpp"
 #include "src/signature/scalars.hpp"
 
 namespace kiln::signature {
@@ -61,7 +62,10 @@ Rule rule_of(const ir::Kernel& kernel, const ir::Parameter& parameter, bool has_
 }  // namespace
 
 Signature::Signature(const ir::Kernel& kernel)
-    : kernel_(kernel), dimension_count_(kernel.dimensions.size()), order_observers_(kernel) {
+    : kernel_(kernel),
+      given_alike_(presences_that_members_share(kernel)),
+      dimension_count_(kernel.dimensions.size()),
+      order_observers_(kernel) {
   const std::vector<bool> has_tile_columns = tensors_with_tile_columns(kernel);
   for (std::size_t i = 0; i < kernel.declared_parameters(); ++i) {
     const ir::Parameter& parameter = kernel.parameters[i];
@@ -296,9 +300,9 @@ void Signature::Binder::bind_axes(std::size_t parameter, const Tensor& given) {
   }
 }
 
-// `present` may choose stages, and the members of a list go through the same ones.
 void Signature::Binder::check_presence() const {
-  for (std::size_t i = 0; i < rules_.size(); ++i) {
+  for (Set rest = signature_.given_alike_ & lists_; rest != 0; rest &= rest - 1) {
+    const auto i = static_cast<std::size_t>(std::countr_zero(rest));
     const bool is_present = specialization_->arguments[i].is_present;
     if (is_present == call_.groups.front().arguments[i].is_present) continue;
     refuse(i, fmt::format("is {}, unlike {}; give it for every member or for none",

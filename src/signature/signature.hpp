@@ -49,6 +49,8 @@ class Signature {
   std::vector<ir::Specialization::Argument> default_classes_;
   /// Bit i is set if parameter i cannot be left out.
   std::uint64_t required_ = 0;
+  /// Likewise, if all members of a list must give it, or none.
+  std::uint64_t given_alike_;
   std::size_t dimension_count_;
   OrderObservers order_observers_;
   bool needs_classifying_ = false;

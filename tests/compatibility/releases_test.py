@@ -35,6 +35,8 @@ def takes_the_calls_of(kernel, signature):
         if not parameter["optional"]:
             break
         forms.append(forms[-1].removesuffix(f", {parameter['declaration']})") + ")")
+    # With those go the type variables that only they use.
+    forms += [re.sub(r", (\w+): [^,>]+>(?!.*\b\1\[)", ">", form) for form in forms]
     return any(signature in (form, re.sub(r"(?<=\[)(\w+\?, )+", "", form)) for form in forms)
 
 

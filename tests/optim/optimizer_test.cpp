@@ -281,5 +281,22 @@ TEST_CASE_METHOD(MockGpu, "a check, a clip and accumulation take three launches,
   CHECK(mock.record().synchronizations == 0);
 }
 
+TEST_CASE("master weights take steps that are too small for bf16") {
+  for (const Backend& backend : Backend::all()) {
+    INFO(backend.name());
+    Run run(backend, sgd(1), bf16, {1, -2}, {.master_weights = true});
+    for (int step = 0; step < 5; ++step) run.step({0x1p-10, 0x1p-20});
+    const Array masters(backend, f32, {0, 0});
+    run.optimizer().read_master_weights(std::vector{masters.tensor()});
+    CHECK(masters.values() == std::vector<double>{1 - 5 * 0x1p-10, -2 - 5 * 0x1p-20});
+    CHECK(run.p().values() == std::vector<double>{1 - 0x1p-8, -2});
+
+    Run wide(backend, sgd(1), f32, {1}, {.master_weights = true});
+    wide.step({0.25});
+    CHECK(wide.optimizer().state("master")[0].size() == 0);
+    CHECK(wide.p().values() == std::vector<double>{0.75});
+  }
+}
+
 }  // namespace
 }  // namespace kiln::test::optimizer_test

@@ -112,10 +112,15 @@ TEST_CASE_METHOD(Lion, "lists must agree, and a bad member is named by its posit
         "lion: argument 'lr' takes one value for the whole call, but got a list of 2");
 }
 
-TEST_CASE_METHOD(Lion, "an optional argument is given for every member or for none") {
-  CHECK(refusal(runtime.kernel("sgd"), {std::vector{p, f32({4})}, std::vector{g, g}, 0.1,
-                                        std::vector<Value>{m, std::nullopt}}) ==
-        "sgd: argument 'm[1]' is left out, unlike 'm[0]'; give it for every member or for none");
+TEST_CASE_METHOD(Lion,
+                 "members agree on an optional argument that decides stages or shared stores") {
+  for (const std::string body :
+       {"if present(m) { each i in n { p[i] = m[i] } }", "count[] = select(present(m), 1, 2)"}) {
+    const Kernel kernel = runtime.parse(
+        "kernel k(p: inout f32[*n], m: f32[*n]?, count: inout i32[]?) { " + body + " }");
+    CHECK(refusal(kernel, {std::vector{p, g}, std::vector<Value>{m, std::nullopt}}) ==
+          "k: argument 'm[1]' is left out, unlike 'm[0]'; give it for every member or for none");
+  }
 }
 
 TEST_CASE("a tensor that no memory could hold is refused as it is described") {

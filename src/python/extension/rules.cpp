@@ -41,11 +41,13 @@ HeldNode node_from(std::string_view name, const nb::dict& given, const nb::list&
 
 nb::tuple fields_of(const optim::State& state) {
   constexpr std::array shapes{"scalar", "member_scalar", "tensor"};
-  constexpr std::array roles{"plain",  "weights",     "squares",      "accumulator",
-                             "report", "noise_count", "missed_steps", "round_is_empty"};
+  constexpr std::array roles{"plain",        "weights",        "squares",
+                             "accumulator",  "report",         "noise_count",
+                             "missed_steps", "round_is_empty", "master"};
   const auto dtype_for = [state](std::string_view parameter, std::string_view option) {
-    return name_of(
-        state.dtype_for(ir::dtype_named(parameter).value_or(DType::f32), ir::dtype_named(option)));
+    const std::optional<DType> dtype =
+        state.dtype_for(ir::dtype_named(parameter).value_or(DType::f32), ir::dtype_named(option));
+    return dtype ? name_of(*dtype) : "";
   };
   return nb::make_tuple(state.name, shapes[static_cast<std::size_t>(state.shape)],
                         roles[static_cast<std::size_t>(state.role)],
@@ -79,7 +81,8 @@ nb::tuple composition_of(const HeldNode& rule, const nb::dict& usage) {
                                   .is_wide = flag("is_wide"),
                                   .has_narrow_state = flag("has_narrow_state"),
                                   .has_groups = flag("has_groups"),
-                                  .keeps_idle_state = flag("keeps_idle_state")});
+                                  .keeps_idle_state = flag("keeps_idle_state"),
+                                  .has_master_weights = flag("has_master_weights")});
   nb::list kernels;
   nb::list state;
   nb::list inputs;

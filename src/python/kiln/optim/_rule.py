@@ -13,7 +13,7 @@ from kiln._frameworks import describe
 
 # Kiln's names for the dtypes of state, and those that torch, JAX and NumPy share.
 FLOATS = {"f64": "float64", "f32": "float32", "bf16": "bfloat16", "f16": "float16"}
-DTYPES = FLOATS | {"i32": "int32", "bool": "bool"}
+DTYPES = FLOATS | {"i16": "int16", "i32": "int32", "bool": "bool"}
 
 # src/optim/layout.hpp explains the fields of the next three.
 
@@ -26,6 +26,7 @@ class Usage(NamedTuple):
     has_narrow_state: bool = False
     has_groups: bool = False
     keeps_idle_state: bool = False
+    has_master_weights: bool = False
 
 
 class State(NamedTuple):
@@ -33,7 +34,8 @@ class State(NamedTuple):
     shape: str
     role: str
     dtype: str  # Empty where the rule names none.
-    dtype_for: Callable[[str, str], str]  # From the parameter's, and `state_dtype` or "".
+    # From the parameter's, and `state_dtype` or "". Empty if such a parameter lacks this state.
+    dtype_for: Callable[[str, str], str]
     initial: float
     counter: str
 

@@ -14,7 +14,8 @@ class AdamW(FusedOptimizer):
     A step is always one kernel that can be captured, so `foreach` and `capturable` change nothing.
     With `fused`, it undoes a GradScaler's scale itself. `state_dtype` is the moments', by default
     the parameter's, or float32 for float16. `stochastic_rounding` rounds 16-bit weights up or down
-    by noise that `seed` decides.
+    by noise that `seed` decides. With `master_weights`, they are instead the nearest to weights in
+    float32, which take the steps.
     """
 
     _kernel_name = "adamw"
@@ -36,6 +37,7 @@ class AdamW(FusedOptimizer):
         state_dtype: torch.dtype | None = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
+        master_weights: bool = False,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -50,7 +52,9 @@ class AdamW(FusedOptimizer):
             "fused": fused,
             "decoupled_weight_decay": True,
         }
-        super().__init__(params, defaults, state_dtype, stochastic_rounding, seed, fused)
+        super().__init__(
+            params, defaults, state_dtype, stochastic_rounding, seed, fused, master_weights
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """As torch's AdamW would save it, which keeps step counts on the CPU unless told not to."""

@@ -2,14 +2,14 @@
 
 import abc
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, overload
 
 import torch
 from torch.optim.optimizer import ParamsT
 
 from kiln._errors import ArgumentError
-from kiln.torch import _checkpoint
+from kiln.torch import _checkpoint, _master
 from kiln.torch._checkpoint import Group, State
 from kiln.torch._loss_scaling import LossScaling, unscale_gradients
 from kiln.torch._scalars import integer, real
@@ -28,6 +28,7 @@ class BaseOptimizer(torch.optim.Optimizer, abc.ABC):
         stochastic_rounding: bool,
         seed: int,
         fused: bool | None = None,
+        master_weights: bool = False,
     ) -> None:
         self._scaling = LossScaling(is_fused=bool(fused))
         options = {
@@ -36,6 +37,8 @@ class BaseOptimizer(torch.optim.Optimizer, abc.ABC):
             "stochastic_rounding": bool(stochastic_rounding),
             "seed": integer(type(self).__name__, "seed", seed),
         }
+        if master_weights:
+            options["master_weights"] = True
         super().__init__(params, defaults | options)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -103,6 +106,28 @@ class BaseOptimizer(torch.optim.Optimizer, abc.ABC):
     def _loss_scaling(self) -> Arguments:
         return {name: getattr(self, name, None) for name in ("grad_scale", "found_inf")}
 
+    def _noise(self, group: Group, tensor_ids: Iterable[int]) -> Arguments:
+        if not group["stochastic_rounding"]:
+            return {}
+        return {"seed": group["seed"], "tensor_id": list(tensor_ids)}
+
+    def _masters(
+        self, parameters: list[torch.Tensor], states: list[State]
+    ) -> list[torch.Tensor | None]:
+        """As the kernels take them, for parameters whose groups ask for master weights."""
+        masters = list(map(_master.of, parameters, states))
+        for place, kept in enumerate(masters):
+            if kept is None and _master.is_missing(parameters[place], states[place]):
+                self._check_first_step(parameters[place])
+                masters[place] = states[place][_master.KEY] = _master.start(parameters[place])
+        return masters
+
+    @torch.no_grad()
+    def master_weights(self) -> list[torch.Tensor]:
+        """A copy of each parameter in float32 or wider, with all the bits of its master."""
+        parameters = (p for group in self.param_groups for p in group["params"])
+        return [_master.read(p, self.state.get(p, {})) for p in parameters]
+
     def _states_of(self, parameters: list[torch.Tensor]) -> list[State]:
         known = self.state
         # A tensor's hash is a Python function, and state is mostly in the parameters' order.
@@ -147,6 +172,18 @@ class BaseOptimizer(torch.optim.Optimizer, abc.ABC):
         saved = checkpoint["param_groups"]
         return _checkpoint.completed_groups(type(self).__name__, saved, self.param_groups)
 
+    def _with_master(
+        self, where: str, saved: State, parameter: torch.Tensor, group: Group
+    ) -> State:
+        rest = {name: x for name, x in saved.items() if name != _master.KEY}
+        state = self._restored(where, rest, parameter, group) if rest else {}
+        kept = _master.of(parameter, saved)
+        if kept is not None and group.get("master_weights"):
+            state[_master.KEY] = _checkpoint.restored_tensor(
+                f"{where} has a 'master'", kept, parameter, kept.dtype
+            )
+        return state
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's, but state takes `state_dtype`, or else keeps its own, widened if float16."""
         restored: dict[torch.Tensor, State] = {}
@@ -159,7 +196,7 @@ class BaseOptimizer(torch.optim.Optimizer, abc.ABC):
                 for key, parameter in zip(group["params"], current["params"], strict=True):
                     if saved := rest.pop(key, None):
                         where = f"{type(self).__name__}: the checkpoint's state for parameter {key}"
-                        restored[parameter] = self._restored(where, saved, parameter, group)
+                        restored[parameter] = self._with_master(where, saved, parameter, group)
             return checkpoint | {"param_groups": groups, "state": rest}
 
         # The user's own hooks run before the first of these and after the second.

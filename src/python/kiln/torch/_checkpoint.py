@@ -1,7 +1,7 @@
 """An optimizer's checkpoint: torch's own format, with a few more keys in each group.
 
 Version 1 adds `ADDED_KEYS`. A group without them comes from another optimizer, and takes them from
-the one that loads it.
+the one that loads it. So it does `master_weights`, which a group has only if it was asked for.
 """
 
 import copy
@@ -14,7 +14,7 @@ from kiln.torch._counter import counter_at
 from kiln.torch._shards import is_sharded
 
 VERSION = 1
-ADDED_KEYS = ("kiln_version", "state_dtype", "stochastic_rounding", "seed")
+ADDED_KEYS = ("kiln_version", "state_dtype", "stochastic_rounding", "seed", "master_weights")
 
 Group = dict[str, Any]
 State = dict[str, Any]
@@ -42,6 +42,21 @@ def completed_groups(caller: str, saved: list[Group], current: list[Group]) -> l
     return [ours | theirs for ours, theirs in zip(current, saved, strict=True)]
 
 
+def restored_tensor(
+    where: str, saved: torch.Tensor, like: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    if saved.shape != like.shape:
+        raise ArgumentError(
+            f"{where} of shape {list(saved.shape)}, but the parameter's is {list(like.shape)}"
+        )
+    if is_sharded(saved) != is_sharded(like):
+        raise ArgumentError(
+            f"{where} that is not sharded as the parameter is; load it with "
+            "torch.distributed.checkpoint.state_dict.set_optimizer_state_dict"
+        )
+    return torch.empty_like(like, dtype=dtype).copy_(saved)
+
+
 def restored_state(
     where: str, saved: State, parameter: torch.Tensor, moments: dict[str, torch.dtype | None]
 ) -> State:
@@ -53,19 +68,8 @@ def restored_state(
     for name, dtype in moments.items():
         if name not in saved:
             raise ArgumentError(f"{where} has no '{name}'; another kind of optimizer saved it")
-        if saved[name].shape != parameter.shape:
-            raise ArgumentError(
-                f"{where} has an '{name}' of shape {list(saved[name].shape)}, "
-                f"but the parameter's is {list(parameter.shape)}"
-            )
-        if is_sharded(saved[name]) != is_sharded(parameter):
-            raise ArgumentError(
-                f"{where} has an '{name}' that is not sharded as the parameter is; load it with "
-                "torch.distributed.checkpoint.state_dict.set_optimizer_state_dict"
-            )
         kept = dtype or default_state_dtype(saved[name].dtype)
-        state[name] = torch.empty_like(parameter, dtype=kept)
-        state[name].copy_(saved[name])
+        state[name] = restored_tensor(f"{where} has an '{name}'", saved[name], parameter, kept)
     if "step" in saved:
         state["step"] = counter_at(float(saved["step"]), parameter.device)
     return state

@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 
 import kiln
 from kiln._errors import ArgumentError
-from kiln.torch import _bitsandbytes, _checkpoint, _shards
+from kiln.torch import _bitsandbytes, _checkpoint, _master, _shards
 from kiln.torch._base import Arguments
 from kiln.torch._bitsandbytes import BLOCK, NESTED
 from kiln.torch._checkpoint import Group, State
@@ -54,6 +54,7 @@ class _EightBit(FusedOptimizer):
             options["stochastic_rounding"],
             options["seed"],
             options["fused"],
+            options["master_weights"],
         )
 
     def _check_group(self, group: Group) -> None:
@@ -126,12 +127,15 @@ class _EightBit(FusedOptimizer):
         checkpoint = super().state_dict()
         for key, state in checkpoint["state"].items():
             if "step" in state:
-                tensors = {name: value for name, value in state.items() if name != "step"}
+                tensors = dict(state)
+                outside: State = {"step": int(tensors.pop("step"))}
+                if _master.KEY in tensors:
+                    outside[_master.KEY] = tensors.pop(_master.KEY)
                 for moment, number in _NUMBERS.items():
                     if (name := "qmap" + number) in tensors:
                         # Whoever resets state by zeroing it zeroes these too.
                         tensors[name].copy_(_levels(moment, tensors[name].device))
-                checkpoint["state"][key] = {"step": int(state["step"]), NESTED: tensors}
+                checkpoint["state"][key] = outside | {NESTED: tensors}
         return checkpoint
 
     def load_state_dict(self, state_dict: dict[str, Any], *, saved_on: str | None = None) -> None:
@@ -221,10 +225,12 @@ class Lion8bit(_EightBit):
         stochastic_rounding: bool = False,
         seed: int = 0,
         fused: bool = False,
+        master_weights: bool = False,
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": 0.0, "weight_decay": weight_decay}
         options = {"args": args, "min_8bit_size": min_8bit_size, "is_paged": is_paged}
         options |= {"stochastic_rounding": stochastic_rounding, "seed": seed, "fused": fused}
+        options["master_weights"] = master_weights
         super().__init__(params, defaults, options)
 
     def _moments(self, group: Group) -> dict[str, str]:
@@ -256,11 +262,13 @@ class AdamW8bit(_EightBit):
         stochastic_rounding: bool = False,
         seed: int = 0,
         fused: bool = False,
+        master_weights: bool = False,
     ) -> None:
         self._require("optim_bits", optim_bits, "be 32", lambda x: x == 32)
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         options = {"args": args, "min_8bit_size": min_8bit_size, "is_paged": is_paged}
         options |= {"stochastic_rounding": stochastic_rounding, "seed": seed, "fused": fused}
+        options["master_weights"] = master_weights
         super().__init__(params, defaults, options | {"amsgrad": amsgrad})
 
     def _moments(self, group: Group) -> dict[str, str]:

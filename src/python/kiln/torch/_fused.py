@@ -99,9 +99,11 @@ class FusedOptimizer(BaseOptimizer):
         for device, tensors in _by_device(group["params"]).items():
             places, parameters = tensors.pop("places"), tensors["p"]
             call = {name: scalar_on(device, value) for name, value in scalars.items()}
-            call |= tensors | self._state_lists(group, parameters, self._states_of(parameters))
-            if group["stochastic_rounding"]:
-                call |= {"seed": group["seed"], "tensor_id": [first_id + i for i in places]}
+            states = self._states_of(parameters)
+            call |= tensors | self._state_lists(group, parameters, states)
+            call |= self._noise(group, (first_id + i for i in places))
+            if group.get("master_weights"):
+                call["master"] = self._masters(parameters, states)
             if _shards.any_sharded(parameters):
                 call = _shards.localized(call)
                 moments = (x for name in self._moments(group) for x in call[name])

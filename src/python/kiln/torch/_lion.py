@@ -30,11 +30,14 @@ class Lion(FusedOptimizer):
         stochastic_rounding: bool = False,
         seed: int = 0,
         fused: bool = False,
+        master_weights: bool = False,
     ) -> None:
         self._require("lr", lr, "be positive", lambda x: x > 0)
         self._decay_divisor = float(lr) if decoupled_weight_decay else 1.0
         defaults = {"lr": lr, "betas": betas, "weight_decay": weight_decay}
-        super().__init__(params, defaults, state_dtype, stochastic_rounding, seed, fused)
+        super().__init__(
+            params, defaults, state_dtype, stochastic_rounding, seed, fused, master_weights
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_decay_divisor": self._decay_divisor}

@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-import kiln
 from kiln._errors import ArgumentError
 from kiln.optim._rule import Rule, Usage, mask_value, require_rule
-from kiln.torch import _accumulation, _rule_state, _shards
+from kiln.torch import _accumulation, _master, _rule_state, _shards
 from kiln.torch._base import Arguments, BaseOptimizer
 from kiln.torch._checkpoint import Group, State
 from kiln.torch._rule_groups import GroupSettings
@@ -28,7 +27,8 @@ class Optimizer(BaseOptimizer):
 
     Each group has `lr`, `weight_decay`, and the rule's `betas` or `momentum`, and may change them.
     `state_dtype` is for the state whose rule names none. `stochastic_rounding` rounds 16-bit
-    weights up or down by noise that `seed` decides. With `fused`, a GradScaler leaves unscaling and
+    weights up or down by noise that `seed` decides, and `master_weights` is as in `AdamW`. With
+    `fused`, a GradScaler leaves unscaling and
     skipping to the step, and does not wait for the GPU either.
     """
 
@@ -41,13 +41,20 @@ class Optimizer(BaseOptimizer):
         stochastic_rounding: bool = False,
         seed: int = 0,
         fused: bool = False,
+        master_weights: bool = False,
     ) -> None:
         require_rule(type(self).__name__, rule)
         self._rule = rule
         self._masks: dict[str, list[float]] = {}
         self._study_rule()
         super().__init__(
-            params, self._settings.defaults, state_dtype, stochastic_rounding, seed, fused
+            params,
+            self._settings.defaults,
+            state_dtype,
+            stochastic_rounding,
+            seed,
+            fused,
+            master_weights,
         )
         self.param_groups[0]["has_stepped"] = False
         self._complete_groups()
@@ -131,21 +138,16 @@ class Optimizer(BaseOptimizer):
 
     def _set_mode(self, *, to_train: bool) -> None:
         if self._averages and self._shared()["train_mode"] != to_train:
-            parameters = self._parameters()
-            self._swap(parameters, parameters, to_train=to_train)
+            for parameter in self._parameters():
+                self._swap(parameter, self.state[parameter], to_train=to_train)
             self._shared()["train_mode"] = to_train
 
     @torch.no_grad()
-    def _swap(
-        self, parameters: list[torch.Tensor], targets: list[torch.Tensor], *, to_train: bool
-    ) -> None:
+    def _swap(self, weights: torch.Tensor, state: State, *, to_train: bool) -> None:
         shared = self._shared()
-        for parameter, target in zip(parameters, targets, strict=True):
-            z = self.state[parameter].get("schedule_free_z")
-            if z is not None and shared["has_stepped"]:
-                z, b1 = (x.to(parameter.device) for x in (z, shared["schedule_free_b1"]))
-                call = _shards.localized({"p": target, "z": z, "beta1": b1})
-                kiln.kernel("schedule_free_swap")(**call, to_train=to_train)
+        if "schedule_free_z" in state and shared["has_stepped"]:
+            b1 = shared["schedule_free_b1"].to(weights.device)
+            _master.swap_average(weights, state, state["schedule_free_z"], b1, to_train=to_train)
 
     def _eval_params(self, params: Iterable[torch.Tensor]) -> list[torch.Tensor]:
         if not self._averages:
@@ -156,7 +158,11 @@ class Optimizer(BaseOptimizer):
                 raise self._refusal(f"'params[{place}]' is not one of its parameters")
         copies = [parameter.detach().clone() for parameter in parameters]
         if self._shared()["train_mode"]:
-            self._swap(parameters, copies, to_train=False)
+            for parameter, weights in zip(parameters, copies, strict=True):
+                state = dict(self.state[parameter])
+                if _master.KEY in state:
+                    state[_master.KEY] = state[_master.KEY].clone()
+                self._swap(weights, state, to_train=False)
         return copies
 
     def _shared(self) -> Group:
@@ -176,6 +182,7 @@ class Optimizer(BaseOptimizer):
             rounds_stochastically=groups[0]["stochastic_rounding"],
             has_groups=True,
             keeps_idle_state=self._settings.raises_momentum(groups),
+            has_master_weights=any(group.get("master_weights") for group in groups),
         )
 
     def _parameters(self) -> list[torch.Tensor]:
@@ -202,7 +209,7 @@ class Optimizer(BaseOptimizer):
         """Until the first step, the parameters may still be loaded, moved or cast."""
         shared, program = self.param_groups[0], self._rule._program(usage)
         is_fresh = not shared["has_stepped"]
-        own = [entry for entry in program.state if entry.shape != "scalar"]
+        own = _rule_state.of_members(program)
         for group in self.param_groups:
             for parameter in group["params"]:
                 state = self.state[parameter]
@@ -215,6 +222,8 @@ class Optimizer(BaseOptimizer):
                         state[entry.name] = _rule_state.start(
                             entry, parameter, group["state_dtype"], None if is_fresh else shared
                         )
+                if group.get("master_weights") and parameter.requires_grad:
+                    self._masters([parameter], [state])
         tensors = [x for state in self.state.values() for x in state.values() if torch.is_tensor(x)]
         device = self._device()
         for entry in self._rule._program(_for_dtypes(usage, self._parameters(), [tensors])).state:
@@ -229,10 +238,11 @@ class Optimizer(BaseOptimizer):
         def lists() -> tuple[Usage, Arguments]:
             arguments: Arguments = {
                 entry.name: [state[entry.name] for state in states]
-                for entry in program.state
-                if entry.shape != "scalar"
+                for entry in _rule_state.of_members(program)
             }
-            full = _for_dtypes(usage, parameters, [arguments[x.name] for x in program.tensors])
+            full = _for_dtypes(
+                usage, parameters, [arguments.get(x.name, []) for x in program.tensors]
+            )
             for entry in self._rule._program(full).state:
                 if entry.shape == "scalar":
                     # Whoever moves or casts a model and `state` does not know of these.
@@ -333,8 +343,9 @@ class Optimizer(BaseOptimizer):
         usage, state = self._state_lists(self._usage(self.param_groups), parameters)
         call |= state | self._inputs(usage, places, device)
         call |= {name: scalar_on(device, value) for name, value in self._loss_scaling().items()}
-        if usage.rounds_stochastically:
-            call |= {"seed": shared["seed"], "tensor_id": places}
+        call |= self._noise(shared, places)
+        if usage.has_master_weights:
+            call["master"] = self._masters_at(places, parameters)
         left_out = [] if len(places) == len(self.state) else self._states_left_out(parameters)
         with _rule_state.counting_missed_steps(self._plain, shared, left_out):
             if _shards.any_sharded(parameters):
@@ -342,6 +353,15 @@ class Optimizer(BaseOptimizer):
             else:
                 self._rule._program(usage).stages[0].kernel(**call)
         shared["has_stepped"] = True
+
+    def _masters_at(self, places: list[int], members: list[torch.Tensor]) -> list[Any]:
+        if all(group.get("master_weights") for group in self.param_groups):
+            return self._masters(members, self._states_of(members))
+        asks = [group.get("master_weights") for group in self.param_groups for _ in group["params"]]
+        return [
+            self._masters([p], [self.state[p]])[0] if asks[place] else None
+            for place, p in zip(places, members, strict=True)
+        ]
 
     def _states_left_out(self, members: list[torch.Tensor]) -> list[State]:
         given = set(map(id, members))

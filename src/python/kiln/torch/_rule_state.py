@@ -19,6 +19,11 @@ def dtype_of(entry: Entry, parameter: torch.dtype, option: torch.dtype | None) -
     return TORCH_DTYPES[entry.dtype_for(_NAMES.get(parameter, ""), _NAMES[option])]
 
 
+def of_members(program: Program) -> list[Entry]:
+    """What each parameter has of its own, but for a master, which is as in any optimizer."""
+    return [x for x in program.state if x.shape != "scalar" and x.role != "master"]
+
+
 def scalar(entry: Entry, device: torch.device) -> torch.Tensor:
     return torch.full((), entry.initial, dtype=TORCH_DTYPES[entry.dtype], device=device)
 

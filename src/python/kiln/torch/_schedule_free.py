@@ -1,8 +1,7 @@
 import torch
 from torch.optim.optimizer import ParamsT
 
-import kiln
-from kiln.torch import _shards
+from kiln.torch import _master
 from kiln.torch._base import Arguments
 from kiln.torch._checkpoint import Group, State
 from kiln.torch._fused import FusedOptimizer
@@ -44,6 +43,7 @@ class AdamWScheduleFree(FusedOptimizer):
         stochastic_rounding: bool = False,
         seed: int = 0,
         fused: bool = False,
+        master_weights: bool = False,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -60,7 +60,9 @@ class AdamWScheduleFree(FusedOptimizer):
             "lr_max": -1.0,
             "scheduled_lr": 0.0,
         }
-        super().__init__(params, defaults, state_dtype, stochastic_rounding, seed, fused)
+        super().__init__(
+            params, defaults, state_dtype, stochastic_rounding, seed, fused, master_weights
+        )
 
     def add_param_group(self, param_group: Group) -> None:
         """The new group joins the mode of the first."""
@@ -77,15 +79,12 @@ class AdamWScheduleFree(FusedOptimizer):
 
     @torch.no_grad()
     def _swap(self, *, to_train: bool) -> None:
-        swap = kiln.kernel("schedule_free_swap")
         for group in self.param_groups:
             if group["train_mode"] == to_train:
                 continue
             for p in group["params"]:
-                if "z" in self.state.get(p, ()):
-                    # A trainer may have moved the model, and left the optimizer's state behind.
-                    tensors = _shards.localized({"p": p, "z": self.state[p]["z"].to(p.device)})
-                    swap(**tensors, beta1=group["betas"][0], to_train=to_train)
+                if "z" in (state := self.state.get(p, {})):
+                    _master.swap_average(p, state, state["z"], group["betas"][0], to_train=to_train)
             group["train_mode"] = to_train
 
     def _check_group(self, group: Group) -> None:
@@ -105,6 +104,8 @@ class AdamWScheduleFree(FusedOptimizer):
 
     def _start_state(self, group: Group, parameter: torch.Tensor, state: State) -> None:
         super()._start_state(group, parameter, state)
+        if group.get("master_weights") and not group["state_dtype"]:
+            state["z"] = state["z"].to(torch.promote_types(parameter.dtype, torch.float32))
         state["z"].copy_(parameter)
 
     def _loss_scaling(self) -> Arguments:

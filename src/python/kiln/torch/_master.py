@@ -1,0 +1,62 @@
+"""Master weights. A parameter's state holds what it lacks of its master; see _step.kiln."""
+
+import functools
+
+import torch
+
+import kiln
+from kiln._core import Kernel
+from kiln.torch import _shards
+from kiln.torch._checkpoint import State
+
+KEY = "master"
+_KEPT = {torch.bfloat16: torch.int16, torch.float16: torch.float32}
+_READ = """
+import _step
+kernel read_master_weights<P: float, R: i16 | f32>(
+    p: P[*n], masters: out f32[*n], master: R[*n]?) {
+  let weights = weights_in(p, master)
+  each i in n { masters[i] = weights.at(i, f32) }
+}"""
+
+
+def of(parameter: torch.Tensor, state: State) -> torch.Tensor | None:
+    """None also if the parameter has been cast since, or torch's own optimizer cast its state."""
+    kept = state.get(KEY)
+    return kept if kept is not None and kept.dtype == _KEPT.get(parameter.dtype) else None
+
+
+def is_missing(parameter: torch.Tensor, state: State) -> bool:
+    return parameter.dtype in _KEPT and of(parameter, state) is None
+
+
+def start(parameter: torch.Tensor) -> torch.Tensor:
+    return torch.zeros_like(parameter, dtype=_KEPT[parameter.dtype])
+
+
+@functools.cache
+def _reader() -> Kernel:
+    return kiln.parse(_READ)
+
+
+def read(parameter: torch.Tensor, state: State) -> torch.Tensor:
+    kept = of(parameter, state)
+    if kept is None:
+        return parameter.to(torch.promote_types(parameter.dtype, torch.float32), copy=True)
+    masters = torch.empty_like(parameter, dtype=torch.float32)
+    call = {"p": parameter, "masters": masters, KEY: kept.to(parameter.device)}
+    _reader()(**_shards.localized(call))
+    return masters
+
+
+def swap_average(
+    parameter: torch.Tensor, state: State, z: torch.Tensor, b1: object, *, to_train: bool
+) -> None:
+    """Moves schedule-free weights to where they are trained, or to where they are evaluated."""
+    # A trainer may have moved the model, and left the optimizer's state behind.
+    kept = of(parameter, state)
+    beside = None if kept is None else kept.to(parameter.device)
+    call = {"p": parameter, "z": z.to(parameter.device), "beta1": b1, KEY: beside}
+    kiln.kernel("schedule_free_swap")(**_shards.localized(call), to_train=to_train)
+    if kept is not None and beside is not None and beside is not kept:
+        kept.copy_(beside)
