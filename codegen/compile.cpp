@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 
 #include "codegen/cpu/emit.hpp"
 #include "codegen/cpu/llvm.hpp"
@@ -14,7 +15,7 @@ namespace {
 void emit_for_cpu(const ir::Program& program, const Target& target, Generated& generated) {
   generated.source = cpu::emit(program, target, generated.plan);
   for (std::size_t i = 0; i < program.stages.size(); ++i) {
-    if (!program.stages[i].is_grid()) continue;
+    if (!program.stages[i].is_grid() || program.stages[i].repetition) continue;
     const Launch& launch = generated.plan.launches[i];
     generated.grids.push_back({.function = launch.function,
                                .location = program.stages[i].parallel_op().location,
@@ -42,7 +43,7 @@ Built build_with_nvrtc(std::string_view source, const Target& target, const Tool
   const Nvrtc& nvrtc = Nvrtc::open(toolchain.libnvrtc, toolchain.driver_version, target.sm());
   Nvrtc::Output output = nvrtc.compile(source, target, want_assembly);
   std::map<std::string, Resources> resources = resources_in(output.log);
-  const auto largest = [&](int Resources::* figure) {
+  const auto largest = [&](int Resources::*figure) {
     int most = 0;
     for (const auto& [function, each] : resources) most = std::max(most, each.*figure);
     return std::to_string(most);
@@ -63,6 +64,7 @@ Built build_with_nvrtc(std::string_view source, const Target& target, const Tool
 
 void complete_for_cuda(Generated& generated, Built& built, const Target& target) {
   std::int64_t shared_bytes = 0;
+  std::set<std::string> reported;
   for (Launch& launch : generated.plan.launches) {
     shared_bytes = std::max(shared_bytes, launch.local_bytes);
     const auto found = built.resources.find(launch.function);
@@ -72,7 +74,8 @@ void complete_for_cuda(Generated& generated, Built& built, const Target& target)
                                        static_cast<int>(launch.local_bytes), target.features());
     launch.occupancy = std::max(resources.occupancy, 1);
     const auto grid = std::ranges::find(generated.grids, launch.function, &GridReport::function);
-    if (grid != generated.grids.end()) add_resources(*grid, resources);
+    if (grid != generated.grids.end() && reported.insert(launch.function).second)
+      add_resources(*grid, resources);
   }
   built.notes.emplace_back("dynamic_shared_bytes", std::to_string(shared_bytes));
   if (generated.grids.empty()) return;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 #include <set>
+#include <utility>
 
 namespace kiln::codegen {
 namespace {
@@ -35,9 +36,7 @@ class Planner {
     plan_.slots = program_.slots;
     lay_out_record();
     for (const ir::Op& op : kernel_.body.ops) {
-      if (op.code != ir::Opcode::scratch) continue;
-      const ir::Parameter& tensor = kernel_.parameters[op.parameter];
-      plan_.scratch.push_back({words_.at(tensor.value), tensor.type.dtype, words_of(op.operands)});
+      if (op.code == ir::Opcode::scratch) plan_.scratch.push_back(scratch_of(op));
     }
     for (const ir::Stage& stage : program_.stages) plan_.launches.push_back(launch_of(stage));
     return std::move(plan_);
@@ -61,13 +60,36 @@ class Planner {
     return words;
   }
 
+  [[nodiscard]] ScratchPlan scratch_of(const ir::Op& op) const {
+    const ir::Parameter& tensor = kernel_.parameters[op.parameter];
+    ScratchPlan scratch{words_.at(tensor.value), tensor.type.dtype, words_of(op.operands)};
+    bool is_reached = false;
+    for (const ir::Stage& stage : program_.stages) {
+      if (std::ranges::count(stage.member_inputs, tensor.value) == 0) continue;
+      if (!std::exchange(is_reached, true)) scratch.first = stage.number;
+      scratch.last = stage.number;
+    }
+    return scratch;
+  }
+
+  [[nodiscard]] bool spans_list(const ir::Stage& stage) const {
+    const auto writes_shared = [&](const ir::Op& op) {
+      return op.code == ir::Opcode::write && op.parameter >= 0 &&
+             !kernel_.parameters[op.parameter].per_member;
+    };
+    return !stage.totals.empty() || stage.has_checks() ||
+           std::ranges::any_of(stage.body.ops,
+                               [&](const ir::Op& op) { return contains(op, writes_shared); });
+  }
+
   [[nodiscard]] Launch launch_of(const ir::Stage& stage) const {
     Launch launch{.function = fmt::format("{}_{}{}", kernel_.name,
                                           stage.has_checks() ? "checks" : "stage", stage.number),
                   .number = stage.number,
                   .shared = words_of(stage.shared_inputs),
                   .member = words_of(stage.member_inputs),
-                  .words_per_chunk = stage.words_per_chunk};
+                  .words_per_chunk = stage.words_per_chunk,
+                  .spans_list = spans_list(stage)};
     if (stage.is_parallel()) launch.count = words_.at(stage.parallel_op().operands[0]);
     for (const ir::Total& total : stage.totals) {
       launch.totals.push_back({total.combiner, kernel_.dtype(total.value)});
@@ -90,5 +112,14 @@ class Planner {
 }  // namespace
 
 Plan make_plan(const ir::Program& program) { return Planner(program).run(); }
+
+void repeat_launch(const Launch& original, Launch& launch) {
+  Launch own = std::exchange(launch, original);
+  launch.number = own.number;
+  launch.shared = std::move(own.shared);
+  launch.member = std::move(own.member);
+  launch.count = own.count;
+  launch.maps.clear();
+}
 
 }  // namespace kiln::codegen

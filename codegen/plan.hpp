@@ -22,6 +22,8 @@ struct ScratchPlan {
   Word address = 0;
   DType dtype = DType::boolean;
   std::vector<Word> extents;
+  /// The numbers of the first and the last stage that use it.
+  int first = 0, last = 0;
 };
 
 struct TotalPlan {
@@ -58,7 +60,7 @@ struct Launch {
   int capacity = 0;
   /// The shared memory of a block, or the private memory of a CPU task.
   std::int64_t local_bytes = 0;
-  /// They come first in the parameter.
+  /// They come first in the parameter. In a list, each is an array of `capacity`.
   std::vector<TensorMapPlan> maps;
   /// The blocks of a cluster. The launch's blocks are rounded up to a multiple of it, so some may
   /// find no item.
@@ -69,7 +71,8 @@ struct Launch {
   bool is_persistent = false;
   /// The blocks that one processor holds at once. It is known when the binary has been built.
   int occupancy = 1;
-  /// Whether the last of `member` is the address of a u32 that must be 0 at the start.
+  /// Whether the last of `member` is the address of a u32 that is 0 at the start of the call. A
+  /// launch uses that of its first member.
   bool has_counter = false;
   /// Whether it waits for the stream's earlier kernel itself, and so may start before that ends.
   bool starts_early = false;
@@ -78,6 +81,9 @@ struct Launch {
   std::vector<Requirement> checks;
   /// On a GPU: whether a Checking follows `maps` in the parameter.
   bool takes_checking = false;
+  /// Whether one member's work here matters to the others: it joins their totals, checks, or writes
+  /// a tensor that they share.
+  bool spans_list = false;
 
   [[nodiscard]] bool is_parallel() const { return number % 2 == 1; }
 };
@@ -98,6 +104,9 @@ struct Plan {
 
 /// One launch for each stage. The back end fills in their geometry.
 Plan make_plan(const ir::Program& program);
+
+/// Gives the launch of a repeated stage the function and the geometry of the original's.
+void repeat_launch(const Launch& original, Launch& launch);
 
 /// A key names the build of Kiln that made its plan, so these bytes need no version of their own.
 std::string serialize(const Plan& plan);

@@ -20,7 +20,9 @@ void fields(auto& io, Is<Requirement> auto& x) { io(x.format, x.values, x.dtypes
 void fields(auto& io, Is<HostProgram> auto& x) {
   io(x.registers, x.inputs, x.instructions, x.requirements);
 }
-void fields(auto& io, Is<ScratchPlan> auto& x) { io(x.address, x.dtype, x.extents); }
+void fields(auto& io, Is<ScratchPlan> auto& x) {
+  io(x.address, x.dtype, x.extents, x.first, x.last);
+}
 void fields(auto& io, Is<TotalPlan> auto& x) { io(x.combiner, x.dtype); }
 void fields(auto& io, Is<TensorMapPlan> auto& x) {
   io(x.address, x.dtype, x.extents, x.strides, x.box);
@@ -29,7 +31,7 @@ void fields(auto& io, Is<Launch> auto& x) {
   io(x.function, x.number, x.shared, x.member, x.count, x.chunk, x.words_per_chunk, x.totals,
      x.partials, x.partial_count, x.threads, x.capacity, x.local_bytes, x.maps, x.cluster_size,
      x.blocks_of_item, x.is_persistent, x.occupancy, x.has_counter, x.starts_early, x.checks,
-     x.takes_checking);
+     x.takes_checking, x.spans_list);
 }
 void fields(auto& io, Is<Plan> auto& x) {
   io(x.host, x.computed, x.inputs, x.scratch, x.slots, x.launches, x.uses_amx);

@@ -26,9 +26,9 @@ D of_dimension(const Kernel& kernel, int dimension) {
 D of_input(const Kernel& kernel, const Input& input) {
   switch (input.kind) {
     case Input::Kind::argument:
+    case Input::Kind::extent:
     case Input::Kind::stride: return of_parameter(kernel.parameters[input.index]);
     case Input::Kind::dimension: return of_dimension(kernel, input.index);
-    case Input::Kind::extent:
     case Input::Kind::processors:
     case Input::Kind::counter:
     case Input::Kind::partials:
@@ -133,6 +133,8 @@ class Graph {
     if (op.code == Opcode::target_processors) return add(result, D(D::call));
     if (op.code == Opcode::is_expanded)
       return add(result, of_parameter(kernel_.parameters[op.parameter]));
+    if (is_layout_query(op.code) && kernel_.parameters[op.parameter].per_member)
+      return add(result, D(D::member));
     add(result, of_type(kernel_.type(result)));
     if (op.code == Opcode::load) add(result, of_parameter(kernel_.parameters[op.parameter]));
     if (op.code == Opcode::load || op.code == Opcode::read) add(result, D(D::memory));
@@ -151,6 +153,7 @@ class Graph {
       add(index, D(is_element ? D::element : D::block));
     }
     for (const Value result : op.results) add(result, D(D::memory));
+    for (const std::size_t i : op.member_results) add(op.results[i], D(D::member));
   }
 
   void visit_branch(const Op& op) {
@@ -165,7 +168,7 @@ class Graph {
   void visit_loop(const Op& op) {
     const Block& body = op.blocks[0];
     const Value index = body.arguments[0];
-    add(index, D(D::call));
+    if (!repeats_stages(op)) add(index, D(D::call));
     link(op.operands[0], index);
     link(op.operands[1], index);
     if (op.is_while) link(LoopView{op}.condition(), index);
@@ -200,7 +203,7 @@ Dependence Dependences::of_all(std::span<const Value> values) const {
 Dependence Dependences::of_control(const Op& op) const {
   if (op.code == Opcode::branch) return of_[op.operands[0]];
   if (op.is_while) return of_[LoopView{op}.index()];
-  return of_[op.operands[0]] | of_[op.operands[1]] | D(D::call);
+  return of_[op.operands[0]] | of_[op.operands[1]] | D(repeats_stages(op) ? 0 : unsigned{D::call});
 }
 
 }  // namespace kiln::ir

@@ -37,6 +37,8 @@ std::size_t Kernel::declared_parameters() const {
                        [](const Parameter& p) { return p.kind != Parameter::Kind::scratch; });
 }
 
+bool Block::operator==(const Block& other) const = default;
+
 bool Kernel::takes_lists() const {
   return std::any_of(parameters.begin(), parameters.end(), [](const Parameter& p) {
     return p.per_member && p.kind != Parameter::Kind::scratch;

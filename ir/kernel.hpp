@@ -87,6 +87,8 @@ struct AccessPattern {
   /// of each box. Each of those rows stands for `equal_rows` rows of the tile.
   int row_axis = -1;
   int box_rows = 0, equal_rows = 1;
+
+  friend bool operator==(const AccessPattern&, const AccessPattern&) = default;
 };
 
 /// What a back end that schedules a grid notes on an operation: see codegen/cuda/schedule/grid.hpp.
@@ -94,6 +96,8 @@ struct Attributes {
   int layout = -1, buffer = -1;
   int number = 0;
   bool flag = false;
+
+  friend bool operator==(const Attributes&, const Attributes&) = default;
 };
 
 /// Where a value of a scheduled grid lives.
@@ -113,6 +117,8 @@ struct Block {
   std::vector<Value> arguments;
   std::vector<Op> ops;
   std::vector<Value> yields;
+
+  bool operator==(const Block& other) const;
 };
 
 /// Beyond arithmetic, the operations are laid out like this:
@@ -131,7 +137,8 @@ struct Block {
 ///   scatter_add (values, row, column, rows, columns): a tile of that size, of the sums of the
 ///              values whose indices name each element. The two are each other's derivative
 ///   each       (count); one block (index, and the block's index if `block_size` is set), which
-///              yields what `combiners` reduce to the results
+///              yields what `combiners` reduce to the results. Those in `member_results` are
+///              joined over one member of a list, and the others over all
 ///   grid       (extents..., a value for each of `knobs`); one block (an i32 for each extent).
 ///              The passes leave (count), one index, and the knobs' values in `schedule`
 ///   read       (address, offset, mask): the element `offset` past `address`, or 0 unless `mask`
@@ -155,6 +162,8 @@ struct Op {
   std::array<Type, 2> types;
   std::int64_t block_size = 0;
   std::vector<Opcode> combiners;
+  /// Positions in `results`, in rising order.
+  std::vector<std::size_t> member_results;
   std::string text;
   bool is_masked = false;
   bool is_while = false;
@@ -168,6 +177,10 @@ struct Op {
   Attributes attributes;
 
   [[nodiscard]] Value result() const { return results.front(); }
+  [[nodiscard]] bool is_member_result(std::size_t i) const {
+    return std::ranges::count(member_results, i) > 0;
+  }
+  friend bool operator==(const Op&, const Op&) = default;
 };
 
 struct TypeVariable {
@@ -368,6 +381,10 @@ std::vector<const Op*> definitions_in(const Kernel& kernel, const Block& block);
 [[noreturn]] void refuse_absent_tensor(const Kernel& kernel, const Op& access);
 
 inline bool is_stage(const Op& op) { return op.code == Opcode::each || op.code == Opcode::grid; }
+/// Whether it is a `for` round stages, which is unrolled once its bounds are known.
+inline bool repeats_stages(const Op& op) {
+  return op.code == Opcode::loop && !op.is_while && contains(op, is_stage);
+}
 inline bool is_stream(const Op& op) {
   return op.code == Opcode::stream_read || op.code == Opcode::stream_write;
 }

@@ -18,6 +18,8 @@ inline constexpr std::size_t parameters = 64;
 inline constexpr std::size_t message_values = 60;
 /// Of a read and a write of one tensor in one grid, each of which is checked for a race.
 inline constexpr std::size_t access_pairs = 1 << 14;
+/// Iterations of the loops round stages, over a kernel.
+inline constexpr int stage_iterations = 256;
 inline constexpr int tile_size = 1 << 18;
 
 }  // namespace kiln::ir::limits

@@ -77,7 +77,8 @@ class Checker {
 
   void check_stage(const Op& op, D control) {
     if (control != D()) {
-      fail(op.location, "a stage can stand only at the top level, or in an 'if' on constants",
+      fail(op.location,
+           "a stage can stand only at the top level, or in an 'if' or a 'for' on constants",
            "move the condition or the loop inside the stage");
     }
     require_host_values(op, "the size of a stage");
@@ -99,11 +100,7 @@ class Checker {
   }
 
   void check_tile_operation(const Op& op) const {
-    if (op.code == Opcode::grid) {
-      if (kernel_.takes_lists())
-        fail(op.location, "a kernel with a 'grid' cannot have [*n] or 'each' parameters");
-      return;
-    }
+    if (op.code == Opcode::grid) return;
     if (info(op.code).nature == Nature::target ? kernel_.is_tiled() : is_in_grid()) return;
     const std::string_view what = op.is_masked ? "where" : info(op.code).spelling;
     const Location user = stage_ != nullptr ? stage_->location : kernel_.location;
@@ -237,7 +234,12 @@ class Checker {
     const Parameter& tensor = kernel_.parameters[op.parameter];
     check_atomicity(op, tensor);
     if (op.is_atomic) return;
-    if (tensor.is_erased) {
+    if (op.code == Opcode::store && stage_ != nullptr && kernel_.takes_lists() &&
+        !tensor.per_member) {
+      fail(op.location, fmt::format("'{}' would be written by every member of a list", tensor.name),
+           "declare it with 'each', so that every member has its own");
+    }
+    if (tensor.is_erased && !is_in_grid()) {
       check_element_access(op, tensor);
     } else if (stage_ != nullptr && !is_in_grid()) {
       if (op.code == Opcode::store) check_scatter(op, tensor, control);
@@ -266,7 +268,7 @@ class Checker {
     fail(op.location,
          fmt::format("'{0}' has any shape, so it is reached only as {0}[i] in 'each i in {1}'",
                      tensor.name, count->name),
-         "to choose the index, declare its axes, as in f32[size]");
+         "to choose the index, use a 'grid', or declare its axes, as in f32[size]");
   }
 
   void check_shared_access(const Op& op, const Parameter& tensor, D control) {
@@ -283,10 +285,6 @@ class Checker {
     const auto refuse = [&](std::string_view why, std::string_view note) {
       fail(store.location, fmt::format("'{}' {}", tensor.name, why), note);
     };
-    if (kernel_.takes_lists() && !tensor.per_member) {
-      refuse("would be written by every member of a list",
-             "declare it with 'each', so that every member has its own");
-    }
     const D index = dependences_.of_all(indices_of(store));
     const bool is_per_element = (index | control).on(D::element);
     if (!is_per_element &&

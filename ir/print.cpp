@@ -281,7 +281,8 @@ class Printer {
       const auto* how =
           std::find_if(global_reductions.begin(), global_reductions.end(),
                        [&](const auto& row) { return row.combiner == op.combiners[i]; });
-      out_.line("reduce {} = {}({})", names_[op.results[i]], how->spelling, names_[body.yields[i]]);
+      out_.line("reduce {}{} = {}({})", op.is_member_result(i) ? "each " : "",
+                names_[op.results[i]], how->spelling, names_[body.yields[i]]);
     }
     out_.close();
   }

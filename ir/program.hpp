@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <map>
+#include <optional>
 #include <vector>
 
 #include "ir/kernel.hpp"
@@ -16,6 +18,14 @@ struct Total {
   Opcode combiner = Opcode::add;
   /// Its place among the words that each chunk left.
   int index = 0;
+};
+
+/// Says that a stage runs the function of an earlier one, whose inputs its own match in order.
+struct Repetition {
+  /// An index into Program::stages.
+  std::size_t original = 0;
+  /// For each tensor that the original reaches, the one that this stage does.
+  std::map<int, int> tensors;
 };
 
 /// One launch. It uses nothing but its inputs and what its body defines.
@@ -37,6 +47,7 @@ struct Stage {
   /// Set if the stage has a `require`: the member to name when it fails. Such a stage stores to no
   /// argument, and runs before a scalar stage of the same number that does.
   Value checked_member = no_value;
+  std::optional<Repetition> repetition;
 
   [[nodiscard]] bool is_parallel() const { return number % 2 == 1; }
   [[nodiscard]] bool has_checks() const { return checked_member != no_value; }

@@ -23,6 +23,8 @@ struct Location {
   [[nodiscard]] std::size_t column() const;
   /// "file:line:column"
   [[nodiscard]] std::string to_string() const;
+
+  friend bool operator==(const Location&, const Location&) = default;
 };
 
 /// The heading, the source line and a caret, as a compiler prints them.

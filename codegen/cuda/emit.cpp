@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <set>
 #include <utility>
 
@@ -59,6 +60,7 @@ class StageEmitter {
 
   void run() {
     if (grid_ == nullptr) choose_geometry();
+    choose_capacity();
     declare_arguments();
     const int blocks = grid_ != nullptr ? least_resident_blocks(*grid_) : 0;
     out_.line("extern \"C\" __global__ void __launch_bounds__({}{})", launch_.threads,
@@ -94,8 +96,15 @@ class StageEmitter {
       launch_.threads = geometry.threads;
       launch_.chunk = std::int64_t{geometry.threads} * geometry.lanes;
     }
-    const std::size_t fixed = 8 * (launch_.shared.size() + 1) + sizeof(Checking);
-    const std::size_t each = 4 + 8 * std::max<std::size_t>(launch_.member.size(), 1);
+  }
+
+  void choose_capacity() {
+    if (grid_ != nullptr && !is_list_) return;
+    // Maps round the parameter's size up to a multiple of their alignment.
+    const std::size_t fixed = 8 * (launch_.shared.size() + 1) + sizeof(Checking) +
+                              (launch_.maps.empty() ? 0 : tensor_map_bytes / 2);
+    const std::size_t each = 4 + 8 * std::max<std::size_t>(launch_.member.size(), 1) +
+                             tensor_map_bytes * launch_.maps.size();
     if (fixed + 2 * each > max_parameter_bytes) {
       ir::fail(kernel_.location, "a stage uses more uniform values than a GPU launch can carry");
     }
@@ -112,11 +121,12 @@ class StageEmitter {
   void declare_arguments() {
     out_.line("");
     out_.open("struct {}", arguments_type());
-    if (grid_ != nullptr) declare_tensor_maps(*grid_, out_);
+    declare_tensor_maps(launch_, out_);
     if (launch_.takes_checking) out_.line("Checking checking;");
     declare_fields(stage_.shared_inputs);
     if (is_list_) {
       out_.line("alignas(8) int count;");
+      if (launch_.is_persistent) out_.line("u32 programs;");
       out_.line("alignas(8) u32 first_block[{}];", launch_.capacity);
       out_.open("struct alignas(8)");
     }
@@ -137,6 +147,7 @@ class StageEmitter {
   }
 
   void emit_parallel() {
+    if (grid_ != nullptr && grid_->crosses_members()) return print_grid(*grid_, code_, out_);
     if (is_list_) {
       out_.line("const int member = member_of_block(arguments.first_block, arguments.count);");
     }
@@ -230,6 +241,7 @@ std::string emit(const ir::Program& program, Plan& plan, std::vector<GridReport>
   std::set<std::string> helpers;
   // In a list, the binary of other members may check what this one does not.
   bool takes_checking = program.is_list;
+  std::map<std::size_t, Grid> grids;
   for (std::size_t i = 0; i < program.stages.size(); ++i) {
     const ir::Stage& stage = program.stages[i];
     plan.launches[i].takes_checking = takes_checking |= stage.has_checks();
@@ -239,12 +251,18 @@ std::string emit(const ir::Program& program, Plan& plan, std::vector<GridReport>
       if (has_quarters(program.kernel, op)) include("quarters.cuh");
     });
     Launch& launch = plan.launches[i];
+    if (stage.repetition) {
+      repeat_launch(plan.launches[stage.repetition->original], launch);
+      if (stage.is_grid())
+        describe_launch(grids.at(stage.repetition->original), stage, plan, launch);
+      continue;
+    }
     if (!stage.is_grid()) {
       StageEmitter(program, stage, nullptr, launch, out).run();
       continue;
     }
-    const Grid grid = schedule(program, stage);
-    describe_launch(grid, plan, launch);
+    const Grid& grid = grids.emplace(i, schedule(program, stage)).first->second;
+    describe_launch(grid, stage, plan, launch);
     reports.emplace_back(report_on(grid)).function = launch.function;
     for (const std::string_view header : headers_of(grid)) include(header);
     declare_helpers(grid, helpers, out);
@@ -258,7 +276,7 @@ std::string emit(const ir::Program& program, Plan& plan, std::vector<GridReport>
 std::string scheduled_text(const ir::Program& program) {
   std::string text;
   for (const ir::Stage& stage : program.stages) {
-    if (!stage.is_grid()) continue;
+    if (!stage.is_grid() || stage.repetition) continue;
     text += fmt::format("{}// The grid at line {}\n{}", text.empty() ? "" : "\n",
                         stage.parallel_op().location.line, to_text(schedule(program, stage)));
   }

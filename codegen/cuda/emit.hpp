@@ -1,9 +1,10 @@
 // A program as header-free CUDA C++, with one __global__ function for each stage.
 //
 // A function takes one struct by value: the launch's maps and its Checking, if it has them, its
-// shared words, and then its member words. For a list, the shared words are followed by the number
-// of members, `capacity` u32 that give each member's first block, and `capacity` sets of member
-// words.
+// shared words, and then its member words. For a list, each map is an array of `capacity`, and the
+// shared words are followed by the number of members as a u32, that of their programs if the launch
+// is persistent, `capacity` u32 that give each member's first block or program, and `capacity` sets
+// of member words.
 #pragma once
 
 #include <string>
@@ -17,6 +18,7 @@ namespace kiln::codegen::cuda {
 
 /// The most that a launch's parameters may take, from CUDA 12.1 on.
 inline constexpr std::size_t max_parameter_bytes = 32760;
+inline constexpr std::size_t tensor_map_bytes = 128;
 
 /// Fills in the geometry of the plan's launches, and adds a report for each grid.
 std::string emit(const ir::Program& program, Plan& plan, std::vector<GridReport>& reports);

@@ -68,6 +68,8 @@ void take_outputs(Kernel& kernel, int primal_parameters) {
 }  // namespace
 
 void derive_kernel(Kernel& kernel, Declarations& declarations, Gradients& gradients) {
+  // A derived kernel takes no lists.
+  walk(kernel.body, [](Op& op) { op.member_results.clear(); });
   gradients.survey(kernel.body, declarations);
   std::vector<Op> ops;
   keep_preparations(kernel, declarations, kernel.body.ops, ops);

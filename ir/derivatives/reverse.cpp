@@ -85,6 +85,7 @@ void Reverse::reverse(const Op& op, Adjoints& adjoints, std::vector<Op>& into) {
   if (gradients_ == nullptr && contains(op, is_store))
     fail(op.location, "a function that 'derivative' is applied to cannot store");
   if (op.code == Opcode::branch) return reverse_branch(op, seeds, adjoints, out, into);
+  if (repeats_stages(op)) fail(op.location, "a 'for' round stages has no derivative");
   if (op.code == Opcode::loop) return reverse_loop(op, seeds, adjoints, out);
   if (is_stage(op) && gradients_ != nullptr) return reverse_stage(op, seeds, adjoints, out, into);
   if (!op.blocks.empty())
@@ -96,6 +97,10 @@ void Reverse::reverse(const Op& op, Adjoints& adjoints, std::vector<Op>& into) {
 
 void Reverse::reverse_access(const Op& op, Value seed, Adjoints& adjoints, Emitter& out) {
   const bool is_erased = kernel_.parameters[op.parameter].is_erased;
+  if (is_erased && setting_ == Setting::grid) {
+    fail(op.location, "a grid's access to a [*n] tensor has no derivative",
+         "declare its axes, as in f32[size]");
+  }
   if (op.code == Opcode::load && is_erased) {
     active_.insert(gradients_->element_of(op.parameter));
     return pass(gradients_->element_of(op.parameter), seed, adjoints, out);

@@ -33,13 +33,14 @@ struct BoundMember {
   std::vector<std::int64_t> dimensions;
   /// Ends the message of a failed `require`: " (member 3)" in a list.
   std::string label;
+  /// If the kernel has a grid: what ir::with_shapes makes of it for this member.
+  const Kernel* shaped = nullptr;
 };
 
 using PrintSink = std::function<void(std::string_view)>;
 /// Called before each operation. It may throw, to end a long run.
 using Poll = void (*)();
 
-/// A kernel with a grid must have been through ir::with_shapes.
 /// Throws ArgumentError for a failed `require`, and Error, at its source line, for any other fault.
 void interpret(const Kernel& kernel, std::span<const BoundMember> members, const PrintSink& print,
                Poll poll = nullptr);

@@ -142,7 +142,9 @@ void Machine::access(const Op& op) {
     if (!loaded.empty()) loaded[lane] = memory_.load(op, indices);
     if (!is_store) continue;
     const std::int64_t element = first_element_ + static_cast<std::int64_t>(lane);
-    memory_.store(op, indices, values_[op.operands.back()][lane], element - element % sharers);
+    const bool is_alone = kernel_.parameters[op.parameter].is_erased;
+    memory_.store(op, indices, values_[op.operands.back()][lane],
+                  is_alone ? sole_writer : element - element % sharers);
   }
   if (!op.results.empty()) values_[op.result()].bits = std::move(loaded);
 }

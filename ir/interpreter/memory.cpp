@@ -3,11 +3,21 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <functional>
+#include <numeric>
 
 #include "ir/evaluate.hpp"
 #include "kiln/error.hpp"
 
 namespace kiln::ir::interpreter {
+namespace {
+
+std::int64_t size_of_shape(std::span<const std::int64_t> shape) {
+  if (std::ranges::count(shape, 0) > 0) return 0;
+  return std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies<>());
+}
+
+}  // namespace
 
 void trap(const Op& op, std::string_view message) { throw Error(diagnostic(op.location, message)); }
 
@@ -39,6 +49,10 @@ std::int64_t Memory::offset_of(const Op& op, std::span<const WideInt> indices) c
   if (!view.is_present) refuse_absent_tensor(*kernel_, op);
   std::int64_t offset = 0;
   if (parameter.is_erased) {
+    if (indices[0] < 0 || indices[0] >= size_of_shape(view.shape)) {
+      trap(op, fmt::format("index [{}] is outside '{}', which has {} elements", indices[0],
+                           parameter.name, size_of_shape(view.shape)));
+    }
     auto rest = static_cast<std::int64_t>(indices[0]);
     for (std::size_t axis = view.shape.size(); axis-- > 0; rest /= view.shape[axis]) {
       offset += rest % view.shape[axis] * view.strides[axis];
@@ -58,6 +72,8 @@ std::int64_t Memory::offset_of(const Op& op, std::span<const WideInt> indices) c
 bool Memory::locate(const Op& op, std::span<WideInt> indices) const {
   const BoundArgument& view = tensors_[op.parameter].view;
   if (!view.is_present) refuse_absent_tensor(*kernel_, op);
+  if (kernel_->parameters[op.parameter].is_erased)
+    return indices[0] >= 0 && indices[0] < size_of_shape(view.shape);
   for (std::size_t axis = 0; axis < indices.size(); ++axis) {
     if ((view.repeats >> axis & 1) != 0) indices[axis] = 0;
   }
@@ -81,7 +97,7 @@ void Memory::store(const Op& op, std::span<const WideInt> indices, std::uint64_t
   const Parameter& parameter = kernel_->parameters[op.parameter];
   Storage& tensor = tensors_[op.parameter];
   const std::int64_t offset = offset_of(op, indices);
-  if (!parameter.is_erased && !op.is_atomic) {
+  if (writer != sole_writer && !op.is_atomic) {
     const std::int64_t first = tensor.writers.try_emplace(offset, writer).first->second;
     if (first != writer) {
       trap(op, fmt::format("{}[{}] is written by both {} and {} of this stage", parameter.name,

@@ -10,6 +10,9 @@
 
 namespace kiln::ir::interpreter {
 
+/// For a store that nothing can race with, as that of a [*n] tensor in an `each`.
+inline constexpr std::int64_t sole_writer = -1;
+
 class Memory {
  public:
   Memory(const Kernel& kernel, const BoundMember& member);

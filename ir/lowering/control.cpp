@@ -133,10 +133,11 @@ void Lowering::lower(const syntax::Reduce& form, const Statement& statement) {
   const Value value = value_of(lower(form.value));
   const Type type = kernel_.type(value);
   require_type(type, how->accepts, how->spelling, form.value.location);
-  if (type.is_variable()) {
+  if (type.is_variable() && !form.is_each) {
     fail(form.value.location,
          "a reduction spans a list's members, so its type cannot be a variable");
   }
+  if (form.is_each) stage_->op->member_results.push_back(block_->yields.size());
   block_->yields.push_back(value);
   stage_->op->combiners.push_back(how->combiner);
   stage_->reduced.push_back(form.name);

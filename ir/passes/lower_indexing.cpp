@@ -71,6 +71,11 @@ class IndexLowering {
                  fmt::format("{}_stride{}", kernel_.parameters[parameter].name, axis));
   }
 
+  /// Whether the elements of a [*n] tensor lie in memory as they are counted.
+  [[nodiscard]] bool is_dense(const Parameter& tensor) const {
+    return strided_rank_ == 0 || tensor.kind == Parameter::Kind::scratch;
+  }
+
   void lower_access(const Op& op, Dependence control, Builder& b) {
     const bool is_store = op.code == Opcode::store;
     const bool is_in_grid = stage_ != nullptr && stage_->code == Opcode::grid;
@@ -86,11 +91,10 @@ class IndexLowering {
     const bool is_store = op.code == Opcode::store;
     const std::span<const Value> indices = indices_of(op);
     const bool is_in_grid = stage_ != nullptr && stage_->code == Opcode::grid;
-    const bool is_stream =
-        tensor.is_erased && (strided_rank_ == 0 || tensor.kind == Parameter::Kind::scratch);
+    const bool is_stream = tensor.is_erased && !is_in_grid && is_dense(tensor);
     std::vector<Value> operands{tensor.value};
     if (!is_stream) {
-      Element element = tensor.is_erased ? locate_by_merged_axes(op.parameter, indices[0], b)
+      Element element = tensor.is_erased ? locate_by_position(op.parameter, indices[0], b)
                                          : locate_by_axes(op.parameter, indices, b);
       if (op.is_masked)
         element.mask = b.apply(Opcode::logical_and, {element.mask, op.operands[indices.size()]});
@@ -119,15 +123,21 @@ class IndexLowering {
   void lower_tile(const Op& op, Builder& b) {
     const Parameter& tensor = kernel_.parameters[op.parameter];
     const bool is_scratch = tensor.kind == Parameter::Kind::scratch;
+    if (tensor.is_erased && !is_scratch) {
+      AxisAccess axis{op.operands[0], extent_of(tensor, 0, b), b.integer(1)};
+      if (!is_dense(tensor)) axis.offset = offset_by_merged_axes(op.parameter, axis.index, b);
+      return lower_tile_access(kernel_, analysis_, op, {&axis, 1},
+                               {.has_unit_stride = is_dense(tensor)}, b);
+    }
     const Specialization::Argument layout =
         is_scratch ? layout_of_scratch(tensor) : specialization_.arguments[op.parameter];
     std::vector<AxisAccess> axes(tensor.rank());
     Value dense = b.integer(1);
     for (std::size_t k = 0; k < axes.size(); ++k) {
       const std::size_t axis = axes.size() - 1 - k;
-      const bool is_dense = is_scratch || (axis == tensor.inner_axis() && layout.has_unit_stride);
+      const bool is_packed = is_scratch || (axis == tensor.inner_axis() && layout.has_unit_stride);
       axes[axis] = {op.operands[axis], extent_of(tensor, axis, b),
-                    is_dense ? dense : stride(op.parameter, static_cast<int>(axis)),
+                    is_packed ? dense : stride(op.parameter, static_cast<int>(axis)),
                     (layout.repeats >> k & 1) != 0};
       // A unit stride shows that the key has looked at the last two axes.
       if (!is_scratch && tensor.axes[axis].broadcasts && (k > 1 || !layout.has_unit_stride)) {
@@ -159,7 +169,17 @@ class IndexLowering {
     return b.apply(Opcode::equal, {within, b.integer(0)});
   }
 
-  Element locate_by_merged_axes(int parameter, Value index, Builder& b) {
+  /// Only a grid can name a position outside a [*n] tensor.
+  Element locate_by_position(int parameter, Value index, Builder& b) {
+    const Parameter& tensor = kernel_.parameters[parameter];
+    const Value offset =
+        is_dense(tensor) ? b.cast(index, DType::i64) : offset_by_merged_axes(parameter, index, b);
+    if (stage_->code == Opcode::each) return {offset, b.boolean(true)};
+    const Value size = b.cast(extent_of(tensor, 0, b), DType::u64);
+    return {offset, b.apply(Opcode::less, {b.cast(index, DType::u64), size})};
+  }
+
+  Value offset_by_merged_axes(int parameter, Value index, Builder& b) {
     Value offset = b.integer(0);
     Value rest = b.cast(index, DType::u64);
     for (int axis = strided_rank_ - 1; axis >= 0; --axis) {
@@ -174,7 +194,7 @@ class IndexLowering {
           b.apply(Opcode::multiply, {b.cast(position, DType::i64), stride(parameter, axis)});
       offset = b.apply(Opcode::add, {offset, step});
     }
-    return {offset, b.boolean(true)};
+    return offset;
   }
 
   Element locate_by_axes(int parameter, std::span<const Value> indices, Builder& b) {

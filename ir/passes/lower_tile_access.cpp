@@ -86,9 +86,11 @@ class TileLowering {
     const bool is_tile = kernel_.shape(axis.index).is_tile();
     is_whole_ =
         both(is_whole_, is_tile ? or_false(analysis_.lies_within(axis.index, extent, b_)) : inside);
-    offset_ = b_.apply(
-        Opcode::add,
-        {offset_, b_.apply(Opcode::multiply, {b_.cast(axis.index, DType::i64), axis.stride})});
+    const Value step =
+        axis.offset != no_value
+            ? axis.offset
+            : b_.apply(Opcode::multiply, {b_.cast(axis.index, DType::i64), axis.stride});
+    offset_ = b_.apply(Opcode::add, {offset_, step});
   }
 
   /// A signed index that has wrapped is negative, and so outside the tensor either way.
@@ -97,7 +99,7 @@ class TileLowering {
   }
 
   /// Whether only the last index changes in that direction, and by one.
-  [[nodiscard]] bool is_adjacent(AxisFacts IndexFacts::* along) const {
+  [[nodiscard]] bool is_adjacent(AxisFacts IndexFacts::*along) const {
     const auto is_level = [&](const AxisAccess& axis) {
       return axis.repeats || (analysis_[axis.index].*along).is(0);
     };

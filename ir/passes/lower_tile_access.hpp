@@ -15,6 +15,8 @@ struct AxisAccess {
   bool repeats = false;
   /// A bool, where only the call can tell.
   Value may_repeat = no_value;
+  /// For an axis that has no one stride: the i64 that stands for `index` times `stride`.
+  Value offset = no_value;
 };
 
 /// `layout` says what is known about the tensor's memory.

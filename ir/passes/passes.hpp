@@ -11,6 +11,9 @@ namespace kiln::ir {
 /// that live on the device. Every later pass needs this one.
 Kernel specialize(Kernel kernel, const Specialization& specialization);
 
+/// Unrolls each `for` round stages. Throws CompileError if they have too many iterations.
+Kernel unroll_stages(Kernel kernel);
+
 /// Declares and indexes each column-major tensor as it lies in memory, with its last two axes
 /// exchanged. Later passes see only a transposed index.
 Kernel exchange_axes(Kernel kernel, const Specialization& specialization);
@@ -22,6 +25,10 @@ Kernel answer_shape_queries(Kernel kernel);
 /// Gives each value of a grid its shape, makes what loops and branches pass on agree in shape, and
 /// reads the schedule. Needs constants folded. Throws CompileError for shapes that do not fit.
 Kernel infer_shapes(Kernel kernel);
+
+/// Turns each `reduce each` into block reductions and further stages, which join in the order of
+/// ir/reduction.hpp. Needs stages unrolled.
+Kernel expand_member_reductions(Kernel kernel);
 
 /// Drops `print` and `assert`.
 Kernel remove_debugging(Kernel kernel);
@@ -117,5 +124,9 @@ void check_absent_tensors(const Kernel& kernel, const Specialization& specializa
 
 /// Needs every stage at the top level.
 Program split_into_stages(Kernel kernel);
+
+/// Finds the parallel stages that repeat an earlier one on other tensors and values, as those of an
+/// unrolled loop do, so that they are compiled once.
+Program share_repeated_stages(Program program);
 
 }  // namespace kiln::ir

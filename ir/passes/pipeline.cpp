@@ -1,5 +1,7 @@
 #include "ir/passes/pipeline.hpp"
 
+#include <algorithm>
+
 #include "ir/passes/passes.hpp"
 #include "ir/verify.hpp"
 
@@ -15,7 +17,7 @@ Kernel shaped(Kernel kernel) {
 }  // namespace
 
 Kernel with_shapes(Kernel kernel, const Specialization& specialization) {
-  return shaped(specialize(std::move(kernel), specialization));
+  return shaped(unroll_stages(specialize(std::move(kernel), specialization)));
 }
 
 Program lower(Kernel kernel, const Specialization& specialization, const Observer& observe) {
@@ -24,7 +26,9 @@ Program lower(Kernel kernel, const Specialization& specialization, const Observe
     verify_shapes(kernel);
     if (observe) observe(step, kernel);
   };
-  kernel = specialize(std::move(kernel), specialization);
+  const bool is_unrolled = std::ranges::any_of(
+      kernel.body.ops, [](const Op& op) { return contains(op, repeats_stages); });
+  kernel = unroll_stages(specialize(std::move(kernel), specialization));
   reached("specialized");
 
   if (kernel.is_tiled()) {
@@ -32,7 +36,7 @@ Program lower(Kernel kernel, const Specialization& specialization, const Observe
     reached("shaped");
   }
 
-  kernel = widen_halves(remove_debugging(std::move(kernel)));
+  kernel = widen_halves(remove_debugging(expand_member_reductions(std::move(kernel))));
   if (kernel.is_tiled()) {
     kernel = tidy(choose_approximations(tidy(std::move(kernel)), specialization.sm != 0));
     kernel = expand_scatters(guard_while_loops(std::move(kernel)), specialization);
@@ -61,6 +65,7 @@ Program lower(Kernel kernel, const Specialization& specialization, const Observe
   reached("optimized");
 
   Program program = split_into_stages(std::move(kernel));
+  if (is_unrolled) program = share_repeated_stages(std::move(program));
   program.is_list = specialization.is_list;
   program.sm = specialization.sm;
   program.shared_bytes = specialization.shared_bytes;

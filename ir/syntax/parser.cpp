@@ -265,7 +265,8 @@ class Parser final : ExpressionParser {
   }
 
   Reduce reduce() {
-    Reduce result{name("a name")};
+    const bool is_each = accept("each");
+    Reduce result{.name = name("a name"), .is_each = is_each};
     expect("=");
     result.how = name("'sum', 'min', 'max', 'all' or 'any'");
     expect("(");

@@ -106,6 +106,7 @@ struct Grid {
 struct Reduce {
   Name name, how;
   Expression value;
+  bool is_each = false;
 };
 
 struct Scratch {

@@ -125,17 +125,19 @@ void interpret(Engine& engine, const ir::Kernel& kernel, const signature::Call& 
         "KILN_INTERPRET is set, so tensors on the GPU are copied to the host and back");
     mirror.emplace(engine.devices.open(call.device), kernel, call, stream);
   }
-  std::vector<ir::BoundMember> members;
-  for (std::size_t m = 0; m < call.members.size(); ++m)
-    members.push_back(bind_member(kernel, call, m, mirror ? &*mirror : nullptr));
-  std::optional<ir::Kernel> shaped;
-  if (kernel.is_tiled()) {
-    ir::Specialization on_host = call.specialization(0);
+  std::vector<ir::Kernel> shaped;
+  for (std::size_t group = 0; kernel.is_tiled() && group < call.group_count; ++group) {
+    ir::Specialization on_host = call.groups[group];
     for (ir::Specialization::Argument& argument : on_host.arguments) argument.on_device = false;
-    shaped = ir::with_shapes(kernel, on_host);
+    shaped.push_back(ir::with_shapes(kernel, on_host));
+  }
+  std::vector<ir::BoundMember> members;
+  for (std::size_t m = 0; m < call.members.size(); ++m) {
+    members.push_back(bind_member(kernel, call, m, mirror ? &*mirror : nullptr));
+    if (!shaped.empty()) members.back().shaped = &shaped[call.members[m].group];
   }
   ir::interpret(
-      shaped ? *shaped : kernel, members, [&](std::string_view line) { engine.messages.say(line); },
+      kernel, members, [&](std::string_view line) { engine.messages.say(line); },
       throw_if_interrupted);
   if (mirror) mirror->write_back();
 }

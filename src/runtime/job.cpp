@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "kiln/error.hpp"
@@ -12,17 +11,6 @@ namespace kiln::runtime {
 namespace {
 
 using Kind = ir::Input::Kind;
-
-/// Takes `bytes` from `next`, and keeps it aligned to 16.
-std::uint64_t take(std::uint64_t& next, std::int64_t bytes) {
-  return std::exchange(next, next + (bytes + 15) / 16 * 16);
-}
-
-bool has_map(const codegen::Plan& plan, const codegen::ScratchPlan& scratch) {
-  return std::ranges::any_of(plan.launches, [&](const codegen::Launch& launch) {
-    return std::ranges::count(launch.maps, scratch.address, &codegen::TensorMapPlan::address) > 0;
-  });
-}
 
 }  // namespace
 
@@ -136,60 +124,8 @@ void Job::fill_records(const ir::Kernel& kernel) {
   if (!needs_workspace) return;
   kernel_name_ = kernel.name;
   count_partials();
+  plan_waves();
   workspace_size_ = lay_out_workspace(0);
-}
-
-void Job::count_partials() {
-  partials_.assign(steps_.empty() ? 0 : steps_.back().launch.number + 1, {});
-  for_each_step([&](const Step& step) {
-    if (!step.launch.is_parallel()) return;
-    Partials& partials = partials_[step.launch.number];
-    partials.words_per_chunk = step.launch.words_per_chunk;
-    for (const std::uint64_t* record : step.records)
-      partials.chunks += chunks_of(step.launch, record);
-  });
-}
-
-void Job::place_workspace(void* workspace) {
-  lay_out_workspace(reinterpret_cast<std::uintptr_t>(workspace));
-}
-
-std::uint64_t Job::lay_out_workspace(std::uint64_t address) {
-  if (std::ranges::any_of(steps_, [](const Step& step) { return !step.launch.checks.empty(); }))
-    verdict_ = take(address, 8);
-  for (Partials& stage : partials_) {
-    // The CPU leaves the totals in the first chunk's words, even when there is no chunk.
-    const std::array shape{std::max<std::int64_t>(stage.chunks, 1), stage.words_per_chunk};
-    stage.next = stage.address = take(address, ir::scratch_bytes(kernel_name_, DType::u64, shape));
-  }
-  for (std::size_t member = 0; member < call.members.size(); ++member) {
-    const codegen::Plan& plan = variants[call.members[member].group]->binary->plan();
-    std::uint64_t* record = words_.data() + record_stride_ * member;
-    std::uint64_t* word = record + plan.computed.size();
-    for (const ir::Input& input : plan.inputs) {
-      if (input.kind == Kind::slots) *word = take(address, 8 * std::int64_t{plan.slots});
-      if (input.kind == Kind::counter) *word = take(address, 8);
-      if (input.kind == Kind::partials) *word = partials_[input.index].address;
-      if (input.kind == Kind::partial_count) *word = partials_[input.index].chunks;
-      if (input.kind == Kind::member_partials) *word = partials_[input.index].next;
-      ++word;
-    }
-    for (const codegen::Launch& launch : plan.launches) {
-      if (!launch.is_parallel()) continue;
-      partials_[launch.number].next += 8 * chunks_of(launch, record) * launch.words_per_chunk;
-    }
-    for (const codegen::ScratchPlan& scratch : plan.scratch) {
-      std::array<std::int64_t, Tensor::max_rank> shape{};
-      for (std::size_t axis = 0; axis < scratch.extents.size(); ++axis) {
-        shape[axis] = static_cast<std::int64_t>(record[scratch.extents[axis]]);
-      }
-      const std::int64_t bytes =
-          ir::scratch_bytes(kernel_name_, scratch.dtype, {shape.data(), scratch.extents.size()});
-      // A TMA descriptor needs an element to point at, even in empty scratch.
-      record[scratch.address] = take(address, bytes == 0 && has_map(plan, scratch) ? 16 : bytes);
-    }
-  }
-  return address;
 }
 
 }  // namespace kiln::runtime

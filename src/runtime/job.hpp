@@ -43,6 +43,13 @@ class Job {
   /// The address of a word of workspace if any step has checks, and otherwise 0.
   [[nodiscard]] std::uint64_t verdict() const { return verdict_; }
 
+  /// The u32 counters of all members and stages, which lie side by side.
+  struct Counters {
+    std::uint64_t address = 0;
+    std::size_t count = 0;
+  };
+  [[nodiscard]] const Counters& counters() const { return counters_; }
+
   /// In the order in which they must run.
   template <typename Visitor>
   void for_each_step(const Visitor& visit) const {
@@ -64,9 +71,29 @@ class Job {
   void run_host_program(const ir::Kernel& kernel, const Binary& binary, std::size_t member);
   /// Puts the steps of several groups in the order of their stages.
   void interleave_steps();
-  /// Returns the address at which the workspace ends.
-  std::uint64_t lay_out_workspace(std::uint64_t address);
+
+  // job_workspace.cpp
+  [[nodiscard]] std::uint64_t* record_of(std::size_t member) {
+    return words_.data() + record_stride_ * member;
+  }
+  [[nodiscard]] const codegen::Plan& plan_of(std::size_t member) const {
+    return variants[call.members[member].group]->binary->plan();
+  }
+  [[nodiscard]] std::size_t member_at(std::size_t position) const {
+    return (in_group_order_[position] - words_.data()) / record_stride_;
+  }
+  [[nodiscard]] std::int64_t bytes_of(const codegen::ScratchPlan& scratch, std::size_t member);
+  /// Whether no stage that spans the list runs while the scratch is in use.
+  [[nodiscard]] bool is_reusable(const codegen::ScratchPlan& scratch) const;
   void count_partials();
+  /// Cuts a list whose scratch is large into waves, which take turns at the same memory.
+  void plan_waves();
+  void split_steps_by_wave();
+  /// Returns the workspace's size.
+  std::uint64_t lay_out_workspace(std::uint64_t base);
+  /// Places the scratch of the members at those positions, either the reusable or the rest.
+  std::uint64_t lay_out_scratch(std::uint64_t base, std::uint64_t offset, std::size_t first,
+                                std::size_t end, bool reusable);
 
   std::vector<Step> steps_;
   std::vector<std::uint64_t> words_;
@@ -77,6 +104,11 @@ class Job {
   bool is_last_member_ = false;
   std::size_t workspace_size_ = 0;
   std::uint64_t verdict_ = 0;
+  Counters counters_;
+  /// For each stage number, how many stages before it span the list.
+  std::vector<int> spanning_before_;
+  /// Where each wave ends in `in_group_order_`.
+  std::vector<std::size_t> wave_ends_;
 
   /// The host program runs again only when its binary or its inputs differ from the last time.
   std::vector<std::uint64_t> registers_;
@@ -85,6 +117,7 @@ class Job {
   std::string_view kernel_name_;
   std::vector<Partials> partials_;
   std::vector<Step> grouped_steps_;
+  std::vector<bool> is_in_waves_;
 };
 
 }  // namespace kiln::runtime

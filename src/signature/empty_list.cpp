@@ -18,7 +18,7 @@ void check_known_requirements(const ir::Kernel& kernel, std::span<const Known> p
   const auto needs_a_member = [&](const ir::Op& op) {
     if (op.code == ir::Opcode::present) return !parameters[op.parameter].is_present;
     if (op.code == ir::Opcode::same_type || op.code == ir::Opcode::is_expanded ||
-        ir::is_layout_query(op.code)) {
+        ir::is_layout_query(op.code) || info(op.code).nature == ir::Nature::target) {
       return true;
     }
     return std::ranges::any_of(op.results,

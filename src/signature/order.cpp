@@ -15,6 +15,11 @@ bool is_decided_by_key(Opcode code) {
          code == Opcode::logical_and || code == Opcode::logical_or;
 }
 
+bool reaches_any_shape(const ir::Kernel& kernel, const ir::Op& op) {
+  const bool is_access = op.code == Opcode::load || op.code == Opcode::store;
+  return is_access && kernel.parameters[op.parameter].is_erased;
+}
+
 bool observes_order(const ir::Kernel& kernel, const ir::Op& op, const ir::Op& each) {
   if (is_block_reduction(op.code)) return true;
   const auto uses = [&](ir::Value index) {
@@ -23,8 +28,7 @@ bool observes_order(const ir::Kernel& kernel, const ir::Op& op, const ir::Op& ea
     return count;
   };
   const std::vector<ir::Value>& indices = each.blocks[0].arguments;
-  const bool is_access = op.code == Opcode::load || op.code == Opcode::store;
-  const int to_pick_element = is_access && kernel.parameters[op.parameter].is_erased ? 1 : 0;
+  const int to_pick_element = reaches_any_shape(kernel, op) ? 1 : 0;
   return uses(indices[0]) > to_pick_element || (indices.size() > 1 && uses(indices[1]) > 0);
 }
 
@@ -47,8 +51,9 @@ void OrderObservers::find(const ir::Kernel& kernel, const ir::Block& block, cons
       if (terms <= max_terms) conditions_.emplace(op.result(), Condition{op, terms});
     }
     const bool is_each = op.code == Opcode::each;
-    const bool observes =
-        is_each ? !op.results.empty() : each != nullptr && observes_order(kernel, op, *each);
+    bool observes =
+        each != nullptr ? observes_order(kernel, op, *each) : reaches_any_shape(kernel, op);
+    if (is_each) observes = !op.results.empty();
     if (observes && (observers_.empty() || observers_.back() != guards)) {
       observers_.push_back(guards);
     }

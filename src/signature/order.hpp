@@ -10,7 +10,7 @@
 
 namespace kiln::signature {
 
-/// A kernel's reductions, and its uses of an index as a number.
+/// A kernel's reductions, its uses of an index as a number, and its grids' use of [*n] tensors.
 class OrderObservers {
  public:
   explicit OrderObservers(const ir::Kernel& kernel);

@@ -56,7 +56,7 @@ Rule rule_of(const ir::Kernel& kernel, const ir::Parameter& parameter, bool has_
           .kind = parameter.kind,
           .is_written = parameter.is_written,
           .has_default_choice = parameter.default_choice != nullptr,
-          .has_tile_columns = has_tile_columns};
+          .has_tile_columns = has_tile_columns && !parameter.is_erased};
 }
 
 }  // namespace

@@ -24,7 +24,8 @@ TEST_CASE("what the host works out cannot depend on the device") {
 }
 
 TEST_CASE("requirements, scratch and stages stand only where a launch plan can hold them") {
-  const std::string stage = "a stage can stand only at the top level, or in an 'if' on constants";
+  const std::string stage =
+      "a stage can stand only at the top level, or in an 'if' or a 'for' on constants";
   const std::string note = "move the condition or the loop inside the stage";
   const std::string late = "'require' must come before anything is stored to an argument";
   const std::string why =
@@ -40,7 +41,7 @@ TEST_CASE("requirements, scratch and stages stand only where a launch plan can h
       {"atomic_add(`x[0]`, 1)", "'atomic_add' needs a stage, and a tensor with declared axes",
        "nothing else adds to this element at the same time, so use '+='"},
       {"if flag { `each` i in n {} }", stage, note},
-      {"for j in 0..2 { `each` i in n {} }", stage, note},
+      {"for j in 0..n { `each` i in n {} }", stage, note},
   });
 }
 
@@ -72,7 +73,8 @@ TEST_CASE("a race that the text shows is refused") {
 
 TEST_CASE("a tensor of any shape is reached only at the element in hand") {
   const std::string message = "'x' has any shape, so it is reached only as x[i] in 'each i in n'";
-  const std::string note = "to choose the index, declare its axes, as in f32[size]";
+  const std::string note =
+      "to choose the index, use a 'grid', or declare its axes, as in f32[size]";
   check_list_statements({
       {"`x[0]` = 1", message, note},
       {"each i in n { `x[i + 1]` = 1 }", message, note},
@@ -87,6 +89,10 @@ TEST_CASE("the members of a list cannot race for a tensor that they share") {
        note},
       {"each i in 8 { `shared[i]` = 1 }", "'shared' would be written by every member of a list",
        note},
+      {"grid i in 8 { `shared[i]` = 1 }", "'shared' would be written by every member of a list",
+       note},
+      {"each i in n { reduce each total = sum(i) } `shared[0]` = total",
+       "a list's members share 'shared', but would write different things to it", note},
       {"for j in 0..2 { shared[0] = `shared[0]` + 1 }",
        "'shared' is read here after it may have been written",
        "others read it at the same time; read it first, and keep the new value in a variable"},

@@ -60,15 +60,22 @@ void Printer::declare_buffers() {
   out_.line("{}();", grid_.cluster > 1 ? "sync_cluster" : "__syncthreads");
 }
 
+void Printer::print_prelude() {
+  for (const Op& op : kernel_.body.ops) {
+    if (op.code != Opcode::role) code_.emit(op);
+  }
+}
+
+void Printer::prefetch_maps() {
+  for (std::size_t i = 0; i < maps_.size(); ++i) out_.line("prefetch({});", map_name(i));
+}
+
 void Printer::print() {
   std::map<int, const Op*> regions;
   for (const Op& op : kernel_.body.ops) {
-    if (op.code == Opcode::role) {
-      regions[op.attributes.number] = &op;
-    } else {
-      code_.emit(op);
-    }
+    if (op.code == Opcode::role) regions[op.attributes.number] = &op;
   }
+  if (!grid_.crosses_members()) print_prelude();
   declare_buffers();
   if (grid_.has_async_dots())
     out_.line("const int group = agreed(threadIdx.x / 128) - {:d};", grid_.has_producer());
@@ -85,7 +92,7 @@ void Printer::print() {
   if (groups > 1) out_.line("give_up_registers<{}>();", kept);
   // A whole warp runs the loader, so that its scalars live in uniform registers.
   out_.open("if (agreed(threadIdx.x / 32) == 0)");
-  for (std::size_t i = 0; i < maps_.size(); ++i) out_.line("prefetch(arguments.map{});", i);
+  if (!grid_.crosses_members()) prefetch_maps();
   print_role(*regions[loader]);
   if (regions.contains(gatherers)) {
     out_.reopen("else");
@@ -213,10 +220,10 @@ void Printer::print(const Op& op) {
       return out_.line("const {0} {1} = buffer{2}.receive<{0}>();", code_.type(op.result()),
                        code_.name(op.result()), buffer);
     case Opcode::next_program:
-      if (buffer < 0) return out_.line("{} += gridDim.x;", code_.name(program_));
-      return out_.line(
-          "{} = buffer{}.{};", code_.name(program_), buffer,
-          role_ == loader ? "send_next(arguments.counter, gridDim.x)" : "receive<u32>()");
+      if (buffer < 0) return out_.line("{} += gridDim.x;", turn_);
+      if (role_ != loader) return out_.line("{} = buffer{}.receive<u32>();", turn_, buffer);
+      return out_.line("{} = buffer{}.send_next(arguments{}.counter, gridDim.x);", turn_, buffer,
+                       grid_.member_inputs ? ".members[0]" : "");
     default: break;
   }
   if (is_reduction(op.code)) return print_reduction(op);
@@ -228,14 +235,27 @@ void Printer::print(const Op& op) {
   code_.bind(op.result(), agreed);
 }
 
+void Printer::open_programs_of_list(const std::string& program) {
+  turn_ = "turn";
+  out_.open("for (u32 turn = blockIdx.x; turn < arguments.programs;)");
+  out_.line("const int member = member_of_program(arguments.first_block, arguments.count, turn);");
+  out_.line("const u32 {} = turn - arguments.first_block[member];", program);
+  for (const Value value : grid_.member_inputs.value_or(std::vector<Value>()))
+    out_.line("const auto {0} = arguments.members[member].{0};", code_.name(value));
+  print_prelude();
+  if (role_ == loader) prefetch_maps();
+}
+
 void Printer::print_programs(const Op& op) {
-  program_ = op.blocks[0].arguments[0];
-  const std::string& program = code_.name(program_);
-  if (grid_.is_persistent()) {
+  const std::string program = turn_ = code_.name(op.blocks[0].arguments[0]);
+  if (grid_.crosses_members()) {
+    open_programs_of_list(program);
+  } else if (grid_.is_persistent()) {
     out_.open("for (u32 {0} = blockIdx.x; {0} < u32({1});)", program, code_.text(op.operands[0]));
   } else {
     out_.open();
-    out_.line("const u32 {} = blockIdx.x{};", program,
+    out_.line("const u32 {} = {}{};", program,
+              grid_.member_inputs ? "(blockIdx.x - arguments.first_block[member])" : "blockIdx.x",
               grid_.blocks > 1 ? fmt::format(" / {}", grid_.blocks) : "");
   }
   if (role_ == consumers && grid_.is_persistent()) renew_thread();

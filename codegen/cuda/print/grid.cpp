@@ -38,7 +38,7 @@ std::vector<TensorMap> tensor_maps_of(const Grid& grid) {
   return maps;
 }
 
-void describe_launch(const Grid& grid, Plan& plan, Launch& launch) {
+void describe_launch(const Grid& grid, const ir::Stage& stage, Plan& plan, Launch& launch) {
   using Kind = ir::Input::Kind;
   const auto word_for = [&](Kind kind, int index, int axis = 0) {
     plan.inputs.push_back({no_value, kind, index, axis});
@@ -55,10 +55,12 @@ void describe_launch(const Grid& grid, Plan& plan, Launch& launch) {
   if (launch.has_counter) launch.member.push_back(word_for(Kind::counter, launch.number));
 
   for (const TensorMap& box : tensor_maps_of(grid)) {
-    const ir::Parameter& tensor = grid.kernel.parameters[box.parameter];
+    const int parameter =
+        stage.repetition ? stage.repetition->tensors.at(box.parameter) : box.parameter;
+    const ir::Parameter& tensor = grid.kernel.parameters[parameter];
     TensorMapPlan& map = launch.maps.emplace_back();
-    const ScratchPlan* scratch = find_scratch(grid, plan, box.parameter);
-    map.address = scratch != nullptr ? scratch->address : word_for(Kind::argument, box.parameter);
+    const ScratchPlan* scratch = find_scratch(grid, plan, parameter);
+    map.address = scratch != nullptr ? scratch->address : word_for(Kind::argument, parameter);
     map.dtype = tensor.type.dtype;
     for (auto axis = static_cast<int>(tensor.rank()); axis-- > 0;) {
       map.box.push_back(axis == box.row_axis ? box.rows : 1);
@@ -66,8 +68,8 @@ void describe_launch(const Grid& grid, Plan& plan, Launch& launch) {
         map.extents.push_back(scratch->extents[axis]);
         continue;
       }
-      map.extents.push_back(word_for(Kind::extent, box.parameter, tensor.given_axis(axis)));
-      map.strides.push_back(word_for(Kind::stride, box.parameter, tensor.given_axis(axis)));
+      map.extents.push_back(word_for(Kind::extent, parameter, tensor.given_axis(axis)));
+      map.strides.push_back(word_for(Kind::stride, parameter, tensor.given_axis(axis)));
     }
     map.box.front() = grid.buffers[box.buffer].panel_columns();
   }
@@ -88,6 +90,7 @@ std::vector<std::string_view> headers_of(const Grid& grid) {
   if (grid.blocks > 1) headers.emplace_back("cluster.cuh");
   if (std::ranges::any_of(grid.layouts, [](const Layout& layout) { return layout.run > 0; }))
     headers.emplace_back("unaligned.cuh");
+  if (grid.crosses_members()) headers.emplace_back("lists.cuh");
   if (!grid.long_sums.empty()) headers.emplace_back("long_sums.cuh");
   if (has_typed_dots || std::ranges::any_of(grid.dots, is_synchronous))
     headers.emplace_back("mma_sync.cuh");
@@ -98,9 +101,10 @@ std::vector<std::string_view> headers_of(const Grid& grid) {
   return headers;
 }
 
-void declare_tensor_maps(const Grid& grid, detail::CodeWriter& out) {
-  const std::size_t maps = tensor_maps_of(grid).size();
-  for (std::size_t i = 0; i < maps; ++i) out.line("TensorMap map{};", i);
+void declare_tensor_maps(const Launch& launch, detail::CodeWriter& out) {
+  for (std::size_t i = 0; i < launch.maps.size(); ++i)
+    out.line("TensorMap map{}{};", i,
+             launch.capacity > 0 ? fmt::format("[{}]", launch.capacity) : "");
 }
 
 void declare_counter(const Grid& grid, detail::CodeWriter& out) {

@@ -52,7 +52,12 @@ class Printer {
   void renew_thread();
   void print_block(const Block& block);
   void print(const Op& op);
+  /// The scalars that stand before the roles.
+  void print_prelude();
+  void prefetch_maps();
   void print_programs(const Op& op);
+  /// Opens a loop over the programs of all members, in which each finds its member's inputs.
+  void open_programs_of_list(const std::string& program);
   void print_branch(const Op& op);
   void print_loop(const Op& op);
   /// The text of a condition or a bound of `control`.
@@ -126,6 +131,7 @@ class Printer {
   void print_copy(const Op& op);
 
   // tma.cpp
+  [[nodiscard]] std::string map_name(std::size_t number) const;
   [[nodiscard]] std::string map_name(const Op& op, int rows) const;
   /// As TMA takes it, innermost first.
   std::string corner_of(const Op& op, const std::string& row, const std::string& column);
@@ -157,7 +163,8 @@ class Printer {
   /// The buffers that threads read themselves, as against through wgmma.
   std::set<int> read_by_threads_;
   RoleNumber role_ = consumers;
-  Value program_ = no_value;
+  /// The variable that `next_program` advances.
+  std::string turn_;
   /// An `acquire` that is left to its copy, which first looks its rows up.
   std::string late_acquire_;
 };

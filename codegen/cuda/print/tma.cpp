@@ -7,10 +7,14 @@
 
 namespace kiln::codegen::cuda {
 
+std::string Printer::map_name(std::size_t number) const {
+  return fmt::format("arguments.map{}{}", number, grid_.member_inputs ? "[member]" : "");
+}
+
 std::string Printer::map_name(const Op& op, int rows) const {
   const TensorMap map{kernel_.values[op.operands.back()].home, op.parameter, op.pattern.row_axis,
                       rows};
-  return fmt::format("arguments.map{}", std::ranges::find(maps_, map) - maps_.begin());
+  return map_name(std::ranges::find(maps_, map) - maps_.begin());
 }
 
 std::string Printer::corner_of(const Op& op, const std::string& row, const std::string& column) {

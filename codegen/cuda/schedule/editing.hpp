@@ -7,11 +7,13 @@
 
 #include "codegen/cuda/schedule/grid.hpp"
 #include "ir/builder.hpp"
+#include "ir/cloner.hpp"
 
 namespace kiln::codegen::cuda {
 
 using ir::Block;
 using ir::Builder;
+using ir::Cloner;
 using ir::LoopView;
 using ir::no_value;
 using ir::Op;
@@ -19,22 +21,6 @@ using ir::Opcode;
 using ir::Shape;
 using ir::Storage;
 using ir::Value;
-
-/// Copies operations, and gives each value that they define a new name.
-class Cloner {
- public:
-  explicit Cloner(ir::Kernel& kernel) : kernel_(kernel) {}
-
-  /// Uses of `old` in later copies become uses of `by`.
-  void map(Value old, Value by) { values_[old] = by; }
-  [[nodiscard]] Value operator[](Value value) const;
-  Op clone(const Op& op);
-  Block clone(const Block& block);
-
- private:
-  ir::Kernel& kernel_;
-  std::unordered_map<Value, Value> values_;
-};
 
 using Replacements = std::unordered_map<Value, Value>;
 void replace_uses(Block& block, const Replacements& replacements);

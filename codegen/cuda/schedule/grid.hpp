@@ -174,6 +174,8 @@ struct Grid {
   ir::Kernel kernel;
   /// What the host works out for it.
   const ir::Block* host = nullptr;
+  /// If it runs for a list: the inputs that differ between members.
+  std::optional<std::vector<ir::Value>> member_inputs;
   ir::Location location;
   ir::Schedule schedule;
   GpuFeatures features;
@@ -200,6 +202,8 @@ struct Grid {
   [[nodiscard]] int groups() const { return warps() / 4; }
   [[nodiscard]] bool has_producer() const { return roles.size() > 1; }
   [[nodiscard]] bool is_persistent() const { return has_producer() && schedule.persistent; }
+  /// Whether one block runs programs of several members.
+  [[nodiscard]] bool crosses_members() const { return is_persistent() && member_inputs; }
   [[nodiscard]] bool is_balanced() const { return is_persistent() && schedule.balanced == true; }
   /// Of one block. The producers have a warp group to themselves.
   [[nodiscard]] int threads() const { return 32 * warps() / blocks + (has_producer() ? 128 : 0); }

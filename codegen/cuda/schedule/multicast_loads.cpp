@@ -12,6 +12,7 @@ namespace kiln::codegen::cuda {
 namespace {
 
 std::string_view why_no_cluster(const Grid& grid) {
+  if (grid.member_inputs) return "its programs belong to the members of a list";
   if (!grid.is_persistent() || grid.is_balanced()) return "its blocks do not take programs in turn";
   if (is_under_varying_control(grid.program(loader), Opcode::copy))
     return "its programs differ in their loops";

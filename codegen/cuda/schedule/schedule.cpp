@@ -57,6 +57,7 @@ Grid grid_of(const ir::Program& program, const ir::Stage& stage) {
   for (const auto* inputs : {&stage.shared_inputs, &stage.member_inputs}) {
     for (const ir::Value value : *inputs) grid.kernel.inputs.push_back({value});
   }
+  if (program.is_list) grid.member_inputs = stage.member_inputs;
   if (!grid.features.has_tiles) {
     ir::fail(
         op.location,

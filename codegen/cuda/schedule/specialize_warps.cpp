@@ -29,8 +29,10 @@ void keep_own_work(Grid& grid, Block& program, RoleNumber role) {
 }  // namespace
 
 Grid specialize_warps(Grid grid) {
-  if (!grid.schedule.balanced)
-    grid.schedule.balanced = is_under_varying_control(grid.program(), Opcode::dot);
+  if (!grid.schedule.balanced) {
+    grid.schedule.balanced =
+        grid.crosses_members() || is_under_varying_control(grid.program(), Opcode::dot);
+  }
   int channel = -1;
   if (grid.is_balanced()) {
     channel = grid.add(Buffer{.name = "programs",

@@ -97,13 +97,6 @@ class Launcher {
 
   void set_checking(const codegen::Checking& checking) { checking_ = checking; }
 
-  void clear_counter(const Step& step) const {
-    const std::uint64_t* record = step.records[0];
-    if (!step.launch.has_counter || blocks_of(step.launch, record) == 0) return;
-    driver_.check(driver_.cuMemsetD32Async(record[step.launch.member.back()], 0, 1, stream_),
-                  "clearing a counter");
-  }
-
   void single(const Step& step) {
     const std::uint64_t* record = step.records[0];
     const codegen::Launch& launch = step.launch;
@@ -118,24 +111,33 @@ class Launcher {
   }
 
   [[gnu::noinline]] void list(const Step& step) {
+    constexpr std::size_t map_words = codegen::cuda::tensor_map_bytes / 8;
     const codegen::Launch& launch = step.launch;
-    std::uint64_t* count =
-        gather(launch.shared, step.records[0], put_checking(launch, parameters_));
-    auto* first_blocks = reinterpret_cast<char*>(count + 1);
-    std::uint64_t* members = count + 1 + launch.capacity / 2;
+    const auto capacity = static_cast<std::size_t>(launch.capacity);
+    std::uint64_t* const after_maps = parameters_ + launch.maps.size() * capacity * map_words;
+    std::uint64_t* counts =
+        gather(launch.shared, step.records[0], put_checking(launch, after_maps));
+    auto* first_blocks = reinterpret_cast<char*>(counts + 1);
+    std::uint64_t* members = counts + 1 + capacity / 2;
+    std::uint64_t count = 0;
     std::int64_t blocks = 0;
     const auto flush = [&] {
+      *counts = count | (launch.is_persistent ? static_cast<std::uint64_t>(blocks) << 32 : 0);
+      if (launch.is_persistent) blocks = std::min(blocks, step.function.resident_blocks);
       send(step, launch.is_parallel() ? blocks : 1);
-      *count = blocks = 0;
+      count = blocks = 0;
     };
-    *count = 0;
     for (const std::uint64_t* record : step.records) {
       const std::int64_t more = blocks_of(launch, record);
       if (more == 0) continue;
-      if (std::cmp_equal(*count, launch.capacity) || blocks + more > most_blocks) flush();
+      if (count == capacity || blocks + more > most_blocks) flush();
       const auto first = static_cast<std::uint32_t>(std::exchange(blocks, blocks + more));
-      std::memcpy(first_blocks + *count * sizeof first, &first, sizeof first);
-      gather(launch.member, record, members + (*count)++ * launch.member.size());
+      std::memcpy(first_blocks + count * sizeof first, &first, sizeof first);
+      for (std::size_t i = 0; i < launch.maps.size(); ++i) {
+        encode(driver_, stream_, launch.maps[i], record,
+               parameters_ + (i * capacity + count) * map_words);
+      }
+      gather(launch.member, record, members + count++ * launch.member.size());
     }
     flush();
   }
@@ -198,6 +200,19 @@ class Launcher {
   std::uint64_t launches_ = 0;
 };
 
+void clear_counters(const Driver& driver, const Job& job, CUstream stream) {
+  bool are_used = false;
+  job.for_each_step([&](const Step& step) {
+    const auto has_work = [&](const std::uint64_t* record) {
+      return blocks_of(step.launch, record) > 0;
+    };
+    are_used |= step.launch.has_counter && std::ranges::any_of(step.records, has_work);
+  });
+  if (!are_used) return;
+  driver.check(driver.cuMemsetD32Async(job.counters().address, 0, job.counters().count, stream),
+               "clearing counters");
+}
+
 [[noreturn]] void refuse_size(const codegen::Launch& launch, const std::uint64_t* record) {
   throw ArgumentError(fmt::format("{}: {} items are more than one GPU launch can cover",
                                   launch.function, record[launch.count]));
@@ -228,7 +243,7 @@ std::uint64_t launch(const Driver& driver, Job& job, const CallOptions& options,
   Launcher launcher(driver, stream, job.buffer.data());
   // First, since a kernel can start early only right behind another.
   if (job.workspace_size() > 0) {
-    job.for_each_step([&](const Step& step) { launcher.clear_counter(step); });
+    clear_counters(driver, job, stream);
     if (job.verdict() != 0)
       launcher.set_checking(failures.begin_call(driver, stream, job.verdict()));
   }
