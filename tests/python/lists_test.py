@@ -6,6 +6,7 @@ from helpers import refused, run_python
 from torch.testing import assert_close
 
 import kiln
+import kiln.torch
 
 PRODUCTS = """
 kernel products<T: bf16 | f16>(a: each T[m, k], b: each T[k, n], c: each out f32[m, n],
@@ -212,6 +213,17 @@ def test_a_loop_runs_its_stages_in_turn(device, times):
 def test_a_loop_round_stages_is_bounded():
     with pytest.raises(kiln.CompileError, match="may have at most 256 iterations"):
         kiln.parse(SMOOTH)([torch.ones(4)], 0.5, 10**9)
+
+
+def test_a_derivative_takes_a_members_sum_as_the_whole():
+    share = kiln.torch.differentiable(
+        kiln.parse("""kernel share(x: f32[*n], y: out f32[*n]) {
+          each i in n { reduce each total = sum(x[i]) }
+          each i in n { y[i] = x[i] / total }
+        }""")
+    )
+    x, seed = torch.rand(9, requires_grad=True), torch.randn(9)
+    assert_close(*(torch.autograd.grad(y, x, seed) for y in (share(x), x / x.sum())))
 
 
 def test_members_take_turns_at_scratch_that_no_total_outlives(device):

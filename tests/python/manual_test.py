@@ -77,6 +77,17 @@ def test_every_example_has_a_test():
                 assert f"{page}-{number}.{language}.inc" in native
 
 
+def test_muon():
+    model = torch.nn.Sequential()
+    model.blocks, model.head = torch.nn.Linear(8, 16), torch.nn.Linear(16, 4)
+    optimizer = follow("muon", model=model)["optimizer"]
+    model(torch.randn(3, 8)).square().sum().backward()
+    optimizer.step()
+    states = [optimizer.state[p] for p in model.parameters()]
+    assert ["momentum_buffer" in state for state in states] == [True, False, False, False]
+    assert all(state["exp_avg"].any() for state in states[1:])
+
+
 def test_the_readme(capfd):
     y = torch.ones(3)
     follow("README", y=y, x=torch.full((3,), 4.0))
@@ -187,6 +198,11 @@ def test_tiles(capfd):
     kiln.load("column_totals.kiln")(x, columns)
     kiln.load("row_totals.kiln")(x, rows)
     assert_close((columns, rows), (x.sum(0), x.sum(1)), atol=1e-4, rtol=0)
+    # Their squares have rank 1.
+    matrices = [torch.outer(torch.randn(m), torch.randn(n)) for m, n in [(20, 8), (3, 300)]]
+    signs = [matrix.sign() for matrix in matrices]
+    kiln.load("factored.kiln")(matrices)
+    assert_close(matrices, signs)
 
 
 def test_the_kernels(capfd):

@@ -29,6 +29,7 @@ PROGRAMS = [
     "rows.py",
     "python_peers.py",
     "optimizer_rules.py",
+    "muon.py",
     "attention_host.py",
     "train_gpt2.py",
     "transformers_step.py",

@@ -9,6 +9,7 @@ from kiln.torch._eight_bit import AdamW8bit, Lion8bit
 from kiln.torch._flex.attention import flex_attention
 from kiln.torch._flex.block_mask import and_masks, create_block_mask, or_masks
 from kiln.torch._lion import Lion
+from kiln.torch._muon import Muon
 from kiln.torch._rule_optimizer import Optimizer
 from kiln.torch._schedule_free import AdamWScheduleFree
 from kiln.torch._sdpa import scaled_dot_product_attention
@@ -20,6 +21,7 @@ __all__ = [
     "BlockLayout",
     "Lion",
     "Lion8bit",
+    "Muon",
     "Optimizer",
     "and_masks",
     "attention",
