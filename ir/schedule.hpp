@@ -59,6 +59,8 @@ struct Schedule {
   /// Its blocks take their places while the stage before it runs, and so do those of the launch
   /// after it while it runs. Each then waits there for its turn.
   bool early_launch = false;
+
+  friend bool operator==(const Schedule&, const Schedule&) = default;
 };
 
 }  // namespace kiln::ir
