@@ -9,8 +9,10 @@
 // A wrong value or nesting is an ArgumentError from the function that was given it.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -87,6 +89,64 @@ struct LionOptions {
   Mask mask;
 };
 
+struct LambOptions {
+  double b1 = 0.9, b2 = 0.999, eps = 1e-6, eps_root = 0;
+  Schedule weight_decay = 0;
+  Mask mask;
+};
+
+struct AdafactorOptions {
+  int min_dim_size_to_factor = 128;
+  double decay_rate = 0.8, decay_offset = 0;
+  bool multiply_by_parameter_scale = true;
+  std::optional<double> clipping_threshold = 1;
+  double momentum = 0;
+  std::optional<DType> dtype_momentum = DType::f32;
+  Schedule weight_decay_rate = 0;
+  double eps = 1e-30;
+  bool factored = true;
+  Mask weight_decay_mask;
+};
+
+/// The axes of one kind are neighbours. Those of neither kind make a batch of matrices.
+struct MuonDimensionNumbers {
+  std::vector<std::int64_t> reduction_axis{0}, output_axis{1};
+};
+
+struct MuonOptions {
+  /// Those of every step, or of each.
+  std::vector<std::array<double, 3>> ns_coeffs{{3.4445, -4.775, 2.0315}};
+  int ns_steps = 5;
+  double beta = 0.95, eps = 1e-8;
+  Schedule weight_decay = 0;
+  Mask weight_decay_mask;
+  std::optional<DType> mu_dtype;
+  bool nesterov = true, adaptive = false;
+  double adam_b1 = 0.9, adam_b2 = 0.999, adam_eps_root = 0;
+  Schedule adam_weight_decay = 0;
+  std::optional<Schedule> adam_learning_rate;
+  /// For each parameter, or nothing for one that takes AdamW. By default, all but matrices do.
+  std::optional<std::vector<std::optional<MuonDimensionNumbers>>> muon_weight_dimension_numbers;
+  std::optional<double> consistent_rms;
+};
+
+struct EmaOptions {
+  bool debias = true;
+  std::optional<DType> accumulator_dtype;
+};
+
+struct ScheduleFreeSgdOptions {
+  std::optional<double> warmup_steps;
+  double b1 = 0.9, weight_decay = 0, weight_lr_power = 2;
+  std::optional<DType> state_dtype;
+};
+
+struct ScheduleFreeAdamWOptions {
+  std::optional<double> warmup_steps;
+  double b1 = 0.9, b2 = 0.999, eps = 1e-8, weight_decay = 0, weight_lr_power = 2;
+  std::optional<DType> state_dtype;
+};
+
 struct ScheduleFreeOptions {
   double b1 = 0.9, weight_lr_power = 2;
   std::optional<DType> state_dtype;
@@ -102,10 +162,22 @@ KILN_EXPORT Rule sgd(const Schedule& learning_rate, const SgdOptions& options = 
 KILN_EXPORT Rule adam(const Schedule& learning_rate, const AdamOptions& options = {});
 KILN_EXPORT Rule adamw(const Schedule& learning_rate, const AdamWOptions& options = {});
 KILN_EXPORT Rule lion(const Schedule& learning_rate, const LionOptions& options = {});
+KILN_EXPORT Rule lamb(const Schedule& learning_rate, const LambOptions& options = {});
+KILN_EXPORT Rule adafactor(const Schedule& learning_rate = 1, const AdafactorOptions& options = {});
+KILN_EXPORT Rule muon(const Schedule& learning_rate, const MuonOptions& options = {});
+KILN_EXPORT Rule ema(double decay, const EmaOptions& options = {});
+KILN_EXPORT Rule set_to_zero();
 KILN_EXPORT Rule clip_by_global_norm(double max_norm);
 KILN_EXPORT Rule chain(const std::vector<Rule>& rules);
 KILN_EXPORT Rule schedule_free(const Rule& base_optimizer, const Schedule& learning_rate,
                                const ScheduleFreeOptions& options = {});
+KILN_EXPORT Rule schedule_free_sgd(double learning_rate = 1,
+                                   const ScheduleFreeSgdOptions& options = {});
+KILN_EXPORT Rule schedule_free_adamw(double learning_rate = 0.0025,
+                                     const ScheduleFreeAdamWOptions& options = {});
+/// `param_labels` has one of the keys of `transforms` for each parameter.
+KILN_EXPORT Rule multi_transform(const std::map<std::string, Rule>& transforms,
+                                 const std::vector<std::string>& param_labels);
 KILN_EXPORT Rule MultiSteps(const Rule& opt, const Schedule& every_k_schedule,
                             const MultiStepsOptions& options = {});
 KILN_EXPORT Rule apply_if_finite(const Rule& inner, int max_consecutive_errors);
@@ -117,6 +189,7 @@ KILN_EXPORT Rule custom(std::string_view text,
 
 struct OptimizerOptions {
   /// For the state whose rule names no dtype. By default it has its parameter's, or f32 for f16.
+  /// With i8 or u8, moments take 8 bits.
   std::optional<DType> state_dtype;
   /// Whether 16-bit weights round up or down without bias, as 16-bit state always does. `seed` then
   /// decides the noise of both.

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <set>
 
 #include "ir/limits.hpp"
@@ -12,18 +13,54 @@ namespace kiln::optim {
 namespace {
 
 std::string declaration_of(const Layout& layout, const Input& input) {
-  if (input.kind == Input::Kind::schedule)
-    return fmt::format("{}: {}[]", input.name, layout.element());
-  return input.name + (input.kind == Input::Kind::number ? ": f64" : ": each f64");
+  using enum Input::Kind;
+  if (input.kind == schedule) return fmt::format("{}: {}[]", input.name, layout.element());
+  if (input.kind == extent) return input.name + ": each i64";
+  if (input.kind == choice) return input.name + ": each bool?";
+  return input.name + (input.kind == number ? ": f64" : ": each f64");
+}
+
+/// Of a state that has a type variable.
+std::string dtypes_of(const Layout& layout, const State& state) {
+  if (state.role == State::Role::master) return "i16 | f32";
+  if (state.shape == State::Shape::vector) return "f32 | f64";
+  const std::string floats = layout.usage.is_wide ? "float" : "f32 | bf16 | f16";
+  if (!layout.usage.has_coded_state || !state.may_be_coded()) return floats;
+  return floats + (state.role == State::Role::squares ? " | u8" : " | i8");
+}
+
+bool has_type_variable(const State& state) {
+  return state.shape == State::Shape::tensor ||
+         (state.shape == State::Shape::vector && state.may_widen);
+}
+
+std::string type_of(const Layout& layout, const State& state) {
+  if (has_type_variable(state)) return fmt::format("S{}", &state - layout.state.data());
+  return std::string(name_of(state.dtype.value_or(DType::f32)));
 }
 
 std::string declaration_of(const Layout& layout, const State& state, std::string_view access) {
-  if (state.shape == State::Shape::tensor) {
-    return fmt::format("{}: {}{}[*n]{}", state.name, access, type_of(layout, state),
-                       state.role == State::Role::master ? "?" : "");
+  using enum State::Shape;
+  const std::string axes = state.shape == tensor   ? "*n"
+                           : state.shape == vector ? state.name + "_length"
+                                                   : "";
+  return fmt::format("{}: {}{}{}[{}]{}", state.name,
+                     state.shape == scalar || state.shape == tensor ? "" : "each ", access,
+                     type_of(layout, state), axes, state.is_optional ? "?" : "");
+}
+
+/// What the kernel that ends with pass `last` takes from the other shards, or gives to them.
+void declare_exchanges(const Layout& layout, int last, std::vector<std::string>& all) {
+  if (last <= std::ssize(layout.sums)) all.emplace_back("share: each f64");
+  for (int pass = 1; pass <= std::min<int>(last, static_cast<int>(layout.sums.size())); ++pass) {
+    const std::string type = fmt::format("{}{}", pass == last ? "out " : "", layout.element());
+    if (const int count = layout.sums[pass - 1]; count > 0)
+      all.push_back(fmt::format("totals{}: {}[{}]", pass, type, count));
+    for (const Partial& partial : layout.partials) {
+      if (partial.pass == pass)
+        all.push_back(fmt::format("{0}: each {1}[{0}_length]", partial.name, type));
+    }
   }
-  return fmt::format("{}: {}{}{}[]", state.name, state.shape == State::Shape::scalar ? "" : "each ",
-                     access, name_of(state.dtype.value_or(DType::f32)));
 }
 
 /// A custom rule's names are joined to its own, and may then spell another.
@@ -49,15 +86,13 @@ std::vector<std::string> parameters_of(const Layout& layout, int last) {
   all.emplace_back("g: G[*n]");
   if (usage.gives_updates && writes) all.emplace_back("update: out G[*n]");
   for (const State& state : layout.state) all.push_back(declaration_of(layout, state, access));
-  for (const Input& input : layout.inputs) all.push_back(declaration_of(layout, input));
-  if (layout.has_absent_members()) all.emplace_back("absent: each bool?");
-  if (usage.is_sharded && !writes) all.emplace_back("share: each f64");
-  for (int pass = 1; usage.is_sharded && pass <= last - (writes ? 1 : 0); ++pass) {
-    all.push_back(fmt::format("totals{}: {}{}[{}]", pass, pass == last ? "out " : "",
-                              layout.element(), layout.sums[pass - 1]));
+  for (const Input& input : layout.inputs) {
+    if (input.kind != Input::Kind::labels) all.push_back(declaration_of(layout, input));
   }
+  if (layout.has_absent_members()) all.emplace_back("absent: each bool?");
+  if (usage.is_sharded) declare_exchanges(layout, last, all);
   if (usage.rounds_stochastically) all.insert(all.end(), {"seed: u64", "tensor_id: each u32"});
-  if (usage.rounds_stochastically || usage.has_narrow_state) all.emplace_back("offset: each i64?");
+  if (layout.takes_offset()) all.emplace_back("offset: each i64?");
   if (!usage.gives_updates) all.insert(all.end(), {"grad_scale: f32?", "found_inf: f32?"});
   check_distinct(layout, all);
   if (all.size() > ir::limits::parameters) {
@@ -74,12 +109,12 @@ std::string kernel_text(const Layout& layout, int first, int last) {
   std::vector<std::string> types{"G" + floats};
   if (layout.reads_parameters) types.push_back("P" + floats);
   for (const State& state : layout.state) {
-    if (state.shape != State::Shape::tensor) continue;
-    types.push_back(type_of(layout, state) +
-                    (state.role == State::Role::master ? ": i16 | f32" : floats));
+    if (has_type_variable(state))
+      types.push_back(type_of(layout, state) + ": " + dtypes_of(layout, state));
   }
 
   detail::CodeWriter out;
+  if (layout.has_matrices) out.line("import _matrices\nimport _rule_matrices");
   out.line("import _rounding\nimport _rule_functions\nimport _rules\nimport _step\n\n{}",
            layout.definitions);
   out.open("kernel optimizer<{}>(\n    {})", fmt::join(types, ", "),
@@ -89,10 +124,20 @@ std::string kernel_text(const Layout& layout, int first, int last) {
   return out.take();
 }
 
+bool has_muon(const Node& rule) {
+  return std::ranges::count(rule.function.terms, Extent::orthogonal, &Function::Term::extent) > 0 ||
+         std::ranges::any_of(rule.inner, [](const NodePointer& inner) { return has_muon(*inner); });
+}
+
 void check_usage(const Node& rule, const Usage& usage) {
   if (rule.kind == Node::Kind::schedule) {
     throw ArgumentError(fmt::format(
         "{} is a schedule, but a rule is needed; pass it as a learning rate", rule.name));
+  }
+  if (usage.is_sharded && has_muon(rule)) {
+    throw ArgumentError(
+        "muon: it needs whole matrices, but the parameters are sharded; under FSDP2, use "
+        "kiln.torch.Muon");
   }
   if (usage.gives_updates && usage.has_master_weights)
     throw ArgumentError("master weights need a step that updates the parameters in place");

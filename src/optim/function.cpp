@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
+#include <optional>
 #include <set>
 
 #include "ir/parse.hpp"
@@ -34,6 +36,7 @@ Function::Role role_of(const ir::syntax::Parameter& parameter, bool is_first,
     require_type("i64", "the step's number");
     return Function::Role::step;
   }
+  if (name == "size" && type == "i64") return Function::Role::size;
   if (name == "count" || name == "mask") {
     ir::fail(parameter.name.location, fmt::format("a rule cannot have a parameter '{}'", name),
              "that name is reserved; 'step: i64' counts steps from 1");
@@ -44,14 +47,67 @@ Function::Role role_of(const ir::syntax::Parameter& parameter, bool is_first,
   return Function::Role::number;
 }
 
-Function function_of(const ir::syntax::Definition& definition, std::string_view element) {
+/// A parameter is a sum if the file has a function for its terms.
+std::optional<Function::Term> term_of(const ir::syntax::File& file, const std::string& sum,
+                                      bool is_library) {
+  static constexpr auto prefixes =
+      std::to_array<std::pair<std::string_view, Extent>>({{"sum_of_", Extent::member},
+                                                          {"row_sum_of_", Extent::row},
+                                                          {"column_sum_of_", Extent::column},
+                                                          {"factor_of_", Extent::factor},
+                                                          {"orthogonal_of_", Extent::orthogonal}});
+  for (const auto& [prefix, extent] : std::span(prefixes).first(is_library ? 5 : 3)) {
+    for (const ir::syntax::Definition& definition : file.functions) {
+      if (definition.name.text == fmt::format("{}{}", prefix, sum))
+        return Function::Term{sum, extent, std::string(definition.name.text)};
+    }
+  }
+  return std::nullopt;
+}
+
+void add_parameters(const Function& rule, const ir::syntax::Definition& definition,
+                    Function::Term& term) {
+  for (const ir::syntax::Parameter& parameter : definition.parameters) {
+    const auto own =
+        std::ranges::find(rule.parameters, parameter.name.text, &Function::Parameter::name);
+    const auto sum = std::ranges::find(rule.terms, parameter.name.text, &Function::Term::sum);
+    if (own == rule.parameters.end() || (sum != rule.terms.end() && &*sum >= &term)) {
+      ir::fail(parameter.name.location,
+               fmt::format("the terms of '{}' cannot take '{}'", term.sum, parameter.name.text),
+               fmt::format("they may take the parameters of '{}' by their names, and of its sums "
+                           "those that come before their own",
+                           rule.name));
+    }
+    term.parameters.push_back(*own);
+  }
+}
+
+const ir::syntax::Definition& definition_of(const ir::syntax::File& file, std::string_view name) {
+  for (const ir::syntax::Definition& definition : file.functions) {
+    if (definition.name.text == name) return definition;
+  }
+  throw detail::InternalError("no such function in a rule's file");
+}
+
+Function function_of(const ir::syntax::File& file, const ir::syntax::Definition& definition,
+                     std::string_view element) {
   Function function{std::string(definition.name.text)};
   std::size_t results = 1;
   for (const ir::syntax::Parameter& parameter : definition.parameters) {
-    const Function::Role role = role_of(parameter, function.parameters.empty(), element);
-    function.parameters.push_back({std::string(parameter.name.text), role});
+    const std::string name(parameter.name.text);
+    // The library's sums may be records, which have no type.
+    Function::Role role = parameter.type.text.empty() && element == "W"
+                              ? Function::Role::state
+                              : role_of(parameter, function.parameters.empty(), element);
+    if (auto term = term_of(file, name, element == "W"); term && role == Function::Role::state) {
+      role = Function::Role::sum;
+      function.terms.push_back(std::move(*term));
+    }
+    function.parameters.push_back({name, role});
     results += role == Function::Role::state ? 1 : 0;
   }
+  for (Function::Term& term : function.terms)
+    add_parameters(function, definition_of(file, term.name), term);
   if (function.parameters.empty()) {
     ir::fail(definition.name.location, "a rule's first parameter must be the gradient, an f32");
   }
@@ -74,10 +130,8 @@ bool Function::takes(Role role) const {
 Function library_function(std::string_view name) {
   const ir::SourceFile source{"_rule_functions.kiln",
                               std::string(kernels::module_text("_rule_functions").value_or(""))};
-  for (const ir::syntax::Definition& definition : ir::syntax::parse_file(source).functions) {
-    if (definition.name.text == name) return function_of(definition, "W");
-  }
-  throw detail::InternalError("no such rule in the library");
+  const ir::syntax::File file = ir::syntax::parse_file(source);
+  return function_of(file, definition_of(file, name), "W");
 }
 
 Function custom_function(std::string_view text) {
@@ -92,7 +146,7 @@ Function custom_function(std::string_view text) {
     ir::fail(name.location, "a custom rule cannot be named 'schedule_free'",
              "the parameters for evaluation are found by that name");
   }
-  Function function = function_of(file.functions.back(), "f32");
+  Function function = function_of(file, file.functions.back(), "f32");
   function.text = text;
   return function;
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <initializer_list>
+#include <utility>
 
 namespace kiln::optim {
 namespace {
@@ -13,6 +14,30 @@ using Parts = std::vector<const Part*>;
 void collect(const Part& part, Node::Kind kind, Parts& parts) {
   for (const Part& inner : part.inner) collect(inner, kind, parts);
   if (part.node->kind == kind) parts.push_back(&part);
+}
+
+/// Each sequence of functions that a parameter may go through.
+std::vector<Parts> routes_of(const Part& part) {
+  if (part.node->kind == Node::Kind::function) return {{&part}};
+  const bool has_branches = part.node->kind == Node::Kind::partition;
+  std::vector<Parts> routes(has_branches ? 0 : 1);
+  for (const Part& inner : part.inner) {
+    const std::vector<Parts> starts =
+        has_branches ? std::vector<Parts>(1) : std::exchange(routes, {});
+    for (const Parts& rest : routes_of(inner)) {
+      for (const Parts& start : starts) {
+        Parts& route = routes.emplace_back(start);
+        route.insert(route.end(), rest.begin(), rest.end());
+      }
+    }
+  }
+  return routes;
+}
+
+bool holds(const Parts& parts, const Part* part) { return std::ranges::count(parts, part) > 0; }
+
+void add_once(Parts& parts, const Part* part) {
+  if (!holds(parts, part)) parts.push_back(part);
 }
 
 const Setting& value_of(const Part& part, const std::string& setting) {
@@ -62,7 +87,7 @@ double peak_of(const Setting& setting) {
 
 class GroupBuilder {
  public:
-  explicit GroupBuilder(Layout& layout) : layout_(layout) {
+  explicit GroupBuilder(Layout& layout) : layout_(layout), routes_(routes_of(layout.root)) {
     collect(layout.root, Node::Kind::function, functions_);
     collect(layout.root, Node::Kind::schedule_free, averages_);
   }
@@ -70,44 +95,92 @@ class GroupBuilder {
   void run() {
     follow_rate();
     const std::string decay = "weight_decay";
-    follow(decay, prefer_constant(having(functions_, decay), decay), decay);
+    Parts decaying;
+    for (const Parts& route : routes_) {
+      for (const Part* part : prefer_constant(having(route, decay), decay))
+        add_once(decaying, part);
+    }
+    follow(decay, decaying, decay);
     follow_momentum();
+    open_the_rest();
   }
 
  private:
-  /// Of several rates the last leads, since a later rule may undo the scale of an earlier one.
+  /// Of several rates on a route the last leads, since a later rule may undo the scale of an
+  /// earlier one. A route with none has its step scaled.
   void follow_rate() {
-    Parts rated = prefer_constant(having(functions_, "learning_rate"), "learning_rate");
-    if (rated.empty()) {
-      layout_.group.push_back({"lr", 1});
-      add_scale("lr", *functions_.back(), "update");
-      return;
+    const std::string rate = "learning_rate";
+    Parts rated, on_rated_routes, scaled;
+    for (const Parts& route : routes_) {
+      Parts own = prefer_constant(having(route, rate), rate);
+      if (own.empty()) continue;
+      const Setting lead = value_of(*own.back(), rate);
+      own.insert(own.end(), averages_.begin(), averages_.end());
+      for (const Part* part : own) {
+        if (are_equal(value_of(*part, rate), lead)) add_once(rated, part);
+      }
+      on_rated_routes.insert(on_rated_routes.end(), route.begin(), route.end());
     }
-    const Setting lead = value_of(*rated.back(), "learning_rate");
-    rated.insert(rated.end(), averages_.begin(), averages_.end());
-    std::erase_if(rated, [&](const Part* part) {
-      return !are_equal(value_of(*part, "learning_rate"), lead);
-    });
-    follow("lr", rated, "learning_rate");
+    for (Parts route : routes_) {
+      std::erase_if(route, [&](const Part* part) { return holds(on_rated_routes, part); });
+      if (!route.empty() && route.back()->node->name != "set_to_zero")
+        add_once(scaled, route.back());
+    }
+    for (const Part* part : scaled) add_scale("lr", *part, "update");
+    follow("lr", rated, rate, !scaled.empty() || rated.empty());
   }
 
-  /// One rule's momentum follows. Schedule-free's b1 stands in for that of a base without any, as
-  /// it does in the schedulefree package.
+  /// One rule's momentum follows on each route, if they all agree.
   void follow_momentum() {
-    const Part* lead = nullptr;
-    for (const Part* part : functions_) {
-      if (!are_constant(*part, {"b1", "b2"}) && !are_constant(*part, {"momentum"})) continue;
-      if (lead == nullptr || is_idle(*lead) || !is_idle(*part)) lead = part;
+    Parts with_betas, with_momentum;
+    for (const Parts& route : routes_) {
+      const Part* lead = nullptr;
+      for (const Part* part : route) {
+        if (!are_constant(*part, {"b1", "b2"}) && !are_constant(*part, {"momentum"})) continue;
+        if (lead == nullptr || is_idle(*lead) || !is_idle(*part)) lead = part;
+      }
+      if (lead != nullptr)
+        add_once(are_constant(*lead, {"b1", "b2"}) ? with_betas : with_momentum, lead);
     }
-    if (lead == nullptr) return;
-    const bool has_betas = are_constant(*lead, {"b1", "b2"});
-    const std::string key = has_betas ? "betas[0]" : "momentum";
-    if (is_idle(*lead) && !averages_.empty()) {
+    if (agree(with_betas, "b1") && agree(with_betas, "b2")) {
+      follow_leads("betas[0]", with_betas, "b1");
+      follow("betas[1]", with_betas, "b2");
+    }
+    if (agree(with_momentum, "momentum")) follow_leads("momentum", with_momentum, "momentum");
+  }
+
+  /// Schedule-free's b1 stands in for the momentum of a base without any, as it does in the
+  /// schedulefree package.
+  void follow_leads(const std::string& key, const Parts& leads, const std::string& setting) {
+    if (routes_.size() == 1 && is_idle(*leads[0]) && !averages_.empty()) {
       follow(key, averages_, "b1");
     } else {
-      follow(key, {lead}, has_betas ? "b1" : "momentum");
+      follow(key, leads, setting);
     }
-    if (has_betas) follow("betas[1]", {lead}, "b2");
+  }
+
+  /// A group may add an entry for any other number of a function, under that number's name.
+  void open_the_rest() {
+    constexpr std::array followed{"lr", "learning_rate", "weight_decay", "b1", "b2", "momentum"};
+    for (const Part* part : functions_) {
+      for (const auto& [setting, value] : part->node->settings) {
+        if (std::holds_alternative<double>(value) && std::ranges::count(followed, setting) == 0)
+          replace(setting, *part, setting);
+      }
+    }
+  }
+
+  void replace(const std::string& key, const Part& part, const std::string& setting) {
+    Input& input = *std::ranges::find(layout_.inputs, input_name(part, setting), &Input::name);
+    input.kind = kind_for(part);
+    input.group_key = key;
+    input.range = range_of(*part.node, setting);
+  }
+
+  static bool agree(const Parts& parts, const std::string& setting) {
+    return !parts.empty() && std::ranges::all_of(parts, [&](const Part* part) {
+      return value_of(*part, setting) == value_of(*parts[0], setting);
+    });
   }
 
   static bool is_idle(const Part& part) { return !part.node->idle_state.empty(); }
@@ -120,21 +193,15 @@ class GroupBuilder {
   }
 
   /// The entry replaces a setting that is one constant in all of `parts`, and scales any other.
-  void follow(const std::string& key, const Parts& parts, const std::string& setting) {
-    if (parts.empty()) {
+  void follow(const std::string& key, const Parts& parts, const std::string& setting,
+              bool must_scale = false) {
+    if (parts.empty() && !must_scale) {
       layout_.group.push_back({key, 0});
       return;
     }
-    const Setting& first = value_of(*parts[0], setting);
-    const auto is_first = [&](const Part* part) { return value_of(*part, setting) == first; };
-    if (std::holds_alternative<double>(first) && std::ranges::all_of(parts, is_first)) {
-      layout_.group.push_back({key, std::get<double>(first)});
-      for (const Part* part : parts) {
-        Input& input = *std::ranges::find(layout_.inputs, input_name(*part, setting), &Input::name);
-        input.kind = kind_for(*part);
-        input.group_key = key;
-        input.range = range_of(*part->node, setting);
-      }
+    if (!must_scale && are_constant(*parts[0], {setting.c_str()}) && agree(parts, setting)) {
+      layout_.group.push_back({key, std::get<double>(value_of(*parts[0], setting))});
+      for (const Part* part : parts) replace(key, *part, setting);
       return;
     }
     double peak = 0;
@@ -161,6 +228,7 @@ class GroupBuilder {
   }
 
   Layout& layout_;
+  std::vector<Parts> routes_;
   Parts functions_, averages_;
 };
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <set>
+#include <span>
 
 #include "src/optim/groups.hpp"
 
@@ -23,7 +24,8 @@ class LayoutBuilder {
     if (rule.has(Node::Kind::apply_if_finite)) add_scalar("skipped", DType::boolean);
     if (layout_.usage.rounds_stochastically) add_scalar("calls", DType::i32);
     if (layout_.usage.has_master_weights)
-      layout_.state.push_back({.name = "master", .role = Role::master});
+      layout_.state.push_back({.name = "master", .role = Role::master, .is_optional = true});
+    if (layout_.takes_size) layout_.inputs.push_back({"size", Input::Kind::extent});
     if (layout_.usage.has_groups) follow_groups(layout_);
     return std::move(layout_);
   }
@@ -36,15 +38,66 @@ class LayoutBuilder {
     add_state(part);
     part.end_state = layout_.state.size();
     add_inputs(part);
-    if (node.kind == Node::Kind::clip || node.kind == Node::Kind::apply_if_finite) {
-      part.pass = passes + 1;
-      layout_.sums.resize(std::max<std::size_t>(layout_.sums.size(), part.pass));
-      part.place = layout_.sums[passes]++;
+    const int last_own_pass = add_sums(part, passes);
+    if (node.kind == Node::Kind::partition) {
+      add_branches(part, passes);
+    } else {
+      // A check does not change what its inner rule is given, so their sums can share a pass.
+      for (const NodePointer& inner : node.inner) part.inner.push_back(add(*inner, passes));
     }
-    // A check does not change what its inner rule is given, so their sums can share a pass.
-    for (const NodePointer& inner : node.inner) part.inner.push_back(add(*inner, passes));
-    passes = std::max(passes, part.pass);
+    passes = std::max(passes, last_own_pass);
     return part;
+  }
+
+  void add_branches(Part& part, int& passes) {
+    const std::size_t first_state = layout_.state.size();
+    const int before = passes;
+    for (const NodePointer& rule : part.node->inner) {
+      int own = before;
+      Part& branch = part.inner.emplace_back(add(*rule, own));
+      branch.choice = part.name_of(fmt::format("takes{}", part.inner.size()));
+      layout_.inputs.push_back({branch.choice, Input::Kind::choice});
+      passes = std::max(passes, own);
+    }
+    for (State& state : std::span(layout_.state).subspan(first_state))
+      state.is_optional |= state.shape == State::Shape::tensor;
+    if (part.node->labels)
+      layout_.inputs.push_back(
+          {part.name_of("labels"), Input::Kind::labels, "", *part.node->labels});
+  }
+
+  /// Gives the last pass that makes one.
+  int add_sums(Part& part, int passes) {
+    if (part.node->kind == Node::Kind::clip || part.node->kind == Node::Kind::apply_if_finite)
+      add_sum(part, {Extent::list, passes + 1});
+    int last = part.sums.empty() ? passes : passes + 1;
+    for (const Function::Term& term : part.node->function.terms) {
+      int after = passes;
+      for (const Sum& earlier : part.sums) {
+        if (std::ranges::count(term.parameters, earlier.term->sum, &Function::Parameter::name) > 0)
+          after = std::max(after, earlier.pass);
+      }
+      add_sum(part, {.extent = term.extent, .pass = after + 1, .term = &term});
+      last = std::max(last, after + 1);
+    }
+    if (!part.has_matrices()) return last;
+    layout_.has_matrices = true;
+    for (const std::string_view extent : matrix_extents)
+      layout_.inputs.push_back({matrix_input(part, extent), Input::Kind::extent});
+    return last;
+  }
+
+  void add_sum(Part& part, Sum sum) {
+    layout_.sums.resize(std::max<std::size_t>(layout_.sums.size(), sum.pass));
+    if (sum.extent == Extent::list) sum.place = layout_.sums[sum.pass - 1]++;
+    sum.name = fmt::format("sum{}", ++sum_count_);
+    if (layout_.usage.is_sharded && sum.extent == Extent::member)
+      layout_.partials.push_back({sum.name, sum.pass});
+    if (layout_.usage.is_sharded && sum.is_of_lines()) {
+      for (const char* lines : {"_rows", "_columns"})
+        layout_.partials.push_back({sum.name + lines, sum.pass});
+    }
+    part.sums.push_back(std::move(sum));
   }
 
   std::string fresh_id(const Node& node) {
@@ -111,6 +164,7 @@ class LayoutBuilder {
         scalar("total_notfinite", DType::i32);
         break;
       case Node::Kind::chain:
+      case Node::Kind::partition:
       case Node::Kind::schedule: break;
     }
   }
@@ -137,6 +191,30 @@ class LayoutBuilder {
     }
   }
 
+  State& add_vector(std::string name, Role role) {
+    return layout_.state.emplace_back(State{.name = std::move(name),
+                                            .shape = State::Shape::vector,
+                                            .role = role,
+                                            .dtype = DType::f32,
+                                            .may_widen = role != Role::scales,
+                                            .is_optional = true});
+  }
+
+  void add_moment(const Part& part, const std::string& name, bool is_first) {
+    const bool is_library = part.node->function.text.empty();
+    const bool may_be_factored = is_library && name == "v";
+    add_tensor(part, name,
+               may_be_factored || (is_library && name == "nu") ? Role::squares : Role::plain,
+               is_first);
+    State& state = layout_.state.back();
+    state.is_optional = state.is_unfactored = may_be_factored;
+    if (layout_.usage.has_coded_state && state.may_be_coded())
+      add_vector(state.name + "_scales", Role::scales).counter = part.name_of(name);
+    if (!may_be_factored) return;
+    add_vector(part.name_of("v_row"), Role::row_squares);
+    add_vector(part.name_of("v_col"), Role::column_squares);
+  }
+
   void add_function(Part& part) {
     const Node& node = *part.node;
     const std::string& text = node.function.text;
@@ -145,17 +223,15 @@ class LayoutBuilder {
     bool is_first = true;
     for (const auto& [name, role] : node.function.parameters) {
       if (role != Function::Role::state) continue;
-      if (name != part.idle_state)
-        add_tensor(part, name, text.empty() && name == "nu" ? Role::squares : Role::plain,
-                   is_first);
+      if (name != part.idle_state) add_moment(part, name, is_first);
       is_first = false;
     }
     layout_.reads_parameters |= node.function.takes(Function::Role::param);
-    part.callee = node.name;
+    layout_.takes_size |= node.function.takes(Function::Role::size);
     if (text.empty()) return;
-    const std::string prefix = fmt::format("custom{}_", ids_.size());
-    part.callee.insert(0, prefix);
-    layout_.definitions += with_prefix(layout_.usage.is_wide ? widened(text) : text, prefix) + "\n";
+    part.prefix = fmt::format("custom{}_", ids_.size());
+    layout_.definitions +=
+        with_prefix(layout_.usage.is_wide ? widened(text) : text, part.prefix) + "\n";
   }
 
   void add_inputs(const Part& part) {
@@ -177,6 +253,7 @@ class LayoutBuilder {
 
   Layout layout_;
   std::set<std::string> ids_;
+  int sum_count_ = 0;
 };
 
 }  // namespace
@@ -187,6 +264,10 @@ std::optional<DType> State::dtype_for(DType parameter, std::optional<DType> opti
     return parameter == DType::bf16 ? DType::i16 : DType::f32;
   }
   if (dtype) return may_widen && parameter == DType::f64 ? parameter : *dtype;
+  if (is_code(option)) {
+    if (may_be_coded()) return role == Role::squares ? DType::u8 : DType::i8;
+    option.reset();
+  }
   if (option == DType::f16 && role == Role::squares) {
     throw ArgumentError(
         fmt::format("argument 'state_dtype' cannot be f16, in which '{}' would round to 0 for "
@@ -196,6 +277,12 @@ std::optional<DType> State::dtype_for(DType parameter, std::optional<DType> opti
   // Small gradients, and their squares above all, lie outside the range of f16.
   const bool widens = parameter == DType::f16 || (parameter == DType::bf16 && is_precise);
   return option.value_or(widens ? DType::f32 : parameter);
+}
+
+bool Part::has(Extent extent) const { return std::ranges::count(sums, extent, &Sum::extent) > 0; }
+
+bool Part::has_matrices() const {
+  return has(Extent::orthogonal) || std::ranges::any_of(sums, &Sum::is_of_lines);
 }
 
 std::string input_name(const Part& part, std::string_view setting) {

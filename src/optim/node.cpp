@@ -46,6 +46,29 @@ Form form_of(std::string_view name) {
       {"adam", function, {rate, b1, b2, eps, eps_root}},
       {"adamw", function, {rate, b1, b2, eps, eps_root, decay}},
       {"lion", function, {rate, {"b1", any_finite}, {"b2", any_finite}, decay}},
+      {"lamb", function, {rate, b1, b2, eps, eps_root, decay}},
+      {"adafactor",
+       function,
+       {rate,
+        {"decay_rate", not_negative},
+        {"decay_offset", any_finite},
+        {"clipping_threshold", positive},
+        {"momentum", inside_one},
+        decay,
+        eps,
+        {"min_dim_size_to_factor", any_number}}},
+      {"muon",
+       function,
+       {rate,
+        {"beta", below_one},
+        eps,
+        decay,
+        {"consistent_rms", not_negative},
+        {"ns_steps", {"be a whole number from 0 to 32", 0, 32, true}}}},
+      {"ema", function, {{"decay", below_one}}},
+      {"add_decayed_weights", function, {decay}},
+      {"set_to_zero", function, {}},
+      {"multi_transform", partition, {}},
       {"clip_by_global_norm", clip, {{"max_norm", limit}}},
       {"chain", chain, {}},
       {"schedule_free", schedule_free, {rate, {"b1", above_zero}, {"weight_lr_power", any_finite}}},
@@ -125,7 +148,8 @@ void check_nesting(const Node& node) {
   constexpr int most_rules = 32;
   if (count_of(node, Node::Kind::schedule) > 0 && !node.inner.empty())
     refuse_node(node, "it takes rules, but got a schedule; pass that as a learning rate");
-  if (node.kind == Node::Kind::chain && node.inner.empty()) refuse_node(node, "it needs a rule");
+  if ((node.kind == Node::Kind::chain || node.kind == Node::Kind::partition) && node.inner.empty())
+    refuse_node(node, "it needs a rule");
   if (size_of_tree(node) > most_rules)
     refuse_node(node, fmt::format("a nesting may hold at most {} rules", most_rules));
   if (count_of(node, Node::Kind::schedule_free) > 1) {
@@ -158,6 +182,42 @@ void check_warmup(const Node& node) {
   }
 }
 
+/// Takes out of the settings one that decides the kernel's text or the state's shapes.
+template <typename Value>
+Value take(Node& node, const std::string& name) {
+  const auto* value = std::get_if<Value>(&setting_of(node, name));
+  if (value == nullptr) refuse_node(node, fmt::format("argument '{}' cannot be traced", name));
+  const Value taken = *value;
+  node.settings.erase(name);
+  return taken;
+}
+
+void take_coefficients(Node& node) {
+  const auto given = take<std::vector<double>>(node, "ns_coeffs");
+  const auto steps = static_cast<std::size_t>(take<double>(node, "ns_steps"));
+  const bool repeats = given.size() == 3;
+  if (given.empty() || given.size() % 3 != 0 || (!repeats && given.size() > 3 * steps) ||
+      !std::ranges::all_of(given, [](double number) { return std::isfinite(number); })) {
+    refuse_node(node,
+                "argument 'ns_coeffs' must be three finite numbers, or three for each of at most "
+                "'ns_steps' steps");
+  }
+  for (std::size_t step = 0; step < (repeats ? steps : 1); ++step)
+    node.coefficients.insert(node.coefficients.end(), given.begin(), given.end());
+}
+
+void choose_function(Node& node) {
+  std::string name = node.name;
+  if (name == "adafactor") node.least_factored = take<double>(node, "min_dim_size_to_factor");
+  if (name == "muon") {
+    take_coefficients(node);
+    if (take<bool>(node, "adaptive")) name = "adaptive_muon";
+  }
+  node.function = library_function(name);
+  if (number_of(node, "momentum") == 0) node.idle_state = name == "sgd" ? "trace" : "ema";
+  if (name.starts_with("adam") && number_of(node, "b1") == 0) node.idle_state = "mu";
+}
+
 }  // namespace
 
 Range range_of(const Node& node, std::string_view setting) {
@@ -187,15 +247,15 @@ NodePointer make_node(std::string_view name, Settings settings, std::vector<Node
     if (form.kind == Node::Kind::schedule)
       node.function.parameters.push_back({std::string(number), Function::Role::number});
   }
-  for (const char* flag : {"nesterov", "use_grad_mean"}) {
+  for (const char* flag :
+       {"nesterov", "use_grad_mean", "debias", "adaptive", "multiply_by_parameter_scale"}) {
     if (node.settings.contains(flag)) check_flag(node, flag);
   }
   check_dtypes(node);
   check_nesting(node);
   check_warmup(node);
-  if (form.kind == Node::Kind::function) node.function = library_function(name);
-  if (name == "sgd" && number_of(node, "momentum") == 0) node.idle_state = "trace";
-  if (name.starts_with("adam") && number_of(node, "b1") == 0) node.idle_state = "mu";
+  if (form.kind == Node::Kind::function) choose_function(node);
+  if (auto labels = node.settings.extract("labels")) node.labels = std::move(labels.mapped());
   return std::make_shared<const Node>(std::move(node));
 }
 

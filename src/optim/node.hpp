@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -28,9 +29,16 @@ struct Deferred {
   bool operator==(const Deferred&) const = default;
 };
 
+/// Which of a partition's rules a parameter takes. Muon also learns from it what its matrices are.
+struct Label {
+  std::int64_t branch = 0;
+  std::vector<std::int64_t> reduction_axes{0}, output_axes{1};
+  bool operator==(const Label&) const = default;
+};
+
 /// The node is a schedule.
-using Setting =
-    std::variant<double, bool, DType, std::vector<bool>, NodePointer, Supplied, Deferred>;
+using Setting = std::variant<double, bool, DType, std::vector<bool>, std::vector<double>,
+                             std::vector<Label>, NodePointer, Supplied, Deferred>;
 using Settings = std::map<std::string, Setting, std::less<>>;
 
 struct Node {
@@ -40,6 +48,8 @@ struct Node {
     function,
     clip,
     chain,
+    /// One rule for each label.
+    partition,
     schedule_free,
     multi_steps,
     apply_if_finite,
@@ -53,6 +63,12 @@ struct Node {
   Function function;
   /// State that the settings make idle, which is then neither kept nor moved.
   std::string idle_state;
+  /// A partition's. Without them, matrices take its second rule and all else its first.
+  std::optional<Setting> labels;
+  /// Adafactor factors a parameter that has two axes of this size.
+  double least_factored = 0;
+  /// Three for each of Muon's Newton-Schulz steps.
+  std::vector<double> coefficients;
 
   /// Whether this node, or one inside it, is of that kind.
   [[nodiscard]] bool has(Kind wanted) const;
@@ -76,6 +92,9 @@ Range range_of(const Node& node, std::string_view setting);
 
 /// `subject` begins the ArgumentError for any other dtype.
 void require_float(std::string_view subject, DType dtype);
+
+/// Whether `state_dtype` asks for the codes of _state_codes.kiln.
+inline bool is_code(std::optional<DType> dtype) { return dtype == DType::i8 || dtype == DType::u8; }
 
 /// The way through the public classes for the rest of Kiln.
 struct Access {

@@ -1,10 +1,12 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <deque>
 
 #include "kiln/detail/text.hpp"
 #include "src/optim/compose.hpp"
+#include "src/optim/member.hpp"
 
 namespace kiln::optim {
 namespace {
@@ -32,64 +34,108 @@ void check_parameters(std::span<const Tensor> params) {
   }
 }
 
-std::vector<Value> mask_values(const Input& input, std::size_t members) {
-  const auto& mask = std::get<std::vector<bool>>(input.value);
-  if (mask.size() != members) {
+template <typename Entry>
+const std::vector<Entry>& entries_of(const Input& input, std::size_t members) {
+  const auto& entries = std::get<std::vector<Entry>>(input.value);
+  if (entries.size() != members) {
     throw ArgumentError(fmt::format("Optimizer: '{}' has {} entries, but there are {} parameters",
-                                    input.name, mask.size(), members));
+                                    input.name, entries.size(), members));
   }
+  return entries;
+}
+
+std::vector<MemberLayout> lay_out_members(const Layout& layout, std::span<const Tensor> params,
+                                          std::optional<DType> state_dtype) {
+  std::vector<MemberLayout> members;
+  for (const Tensor& param : params) {
+    Member member{
+        param.dtype(), {param.shape().begin(), param.shape().end()}, param.size(), state_dtype};
+    for (const Input& input : layout.inputs) {
+      if (input.kind == Input::Kind::labels)
+        member.labels[input.name] = entries_of<Label>(input, params.size())[members.size()];
+    }
+    members.push_back(lay_out_member(layout, member));
+  }
+  return members;
+}
+
+/// Of an input that has one for each member.
+std::vector<Value> values_of(const Input& input, std::span<const MemberLayout> members) {
   std::vector<Value> values;
-  values.reserve(members);
-  for (const bool decays : mask) values.emplace_back(decays ? 1.0 : 0.0);
+  for (const MemberLayout& member : members) {
+    if (input.kind == Input::Kind::mask) {
+      values.emplace_back(entries_of<bool>(input, members.size())[values.size()] ? 1.0 : 0.0);
+    } else if (input.kind == Input::Kind::extent) {
+      values.emplace_back(member.extents.at(input.name));
+    } else {
+      values.push_back(std::ranges::count(member.choices, input.name) > 0 ? Value(true) : Value());
+    }
+  }
   return values;
 }
 
 /// The dtypes of the tensors decide the arithmetic and the rounding.
 Usage usage_for(const Node& rule, std::span<const Tensor> params, const OptimizerOptions& options) {
-  if (options.state_dtype) require_float("argument 'state_dtype'", *options.state_dtype);
   Usage usage{.rounds_stochastically = options.stochastic_rounding,
-              .has_master_weights = options.master_weights};
-  const Layout layout = lay_out(rule, usage);
-  for (const Tensor& param : params) {
-    usage.is_wide |= param.dtype() == DType::f64;
-    for (const State& state : layout.state) {
-      if (state.shape != State::Shape::tensor) continue;
-      const std::optional<DType> dtype = state.dtype_for(param.dtype(), options.state_dtype);
-      usage.is_wide |= dtype == DType::f64;
-      usage.has_narrow_state |= dtype == DType::bf16 || dtype == DType::f16;
+              .has_master_weights = options.master_weights,
+              .has_coded_state = is_code(options.state_dtype)};
+  if (options.state_dtype && !usage.has_coded_state)
+    require_float("argument 'state_dtype'", *options.state_dtype);
+  for (const Tensor& param : params) usage.is_wide |= param.dtype() == DType::f64;
+  for (const MemberLayout& member :
+       lay_out_members(lay_out(rule, usage), params, options.state_dtype)) {
+    for (const auto& [name, array] : member.state) {
+      usage.is_wide |= array.dtype == DType::f64;
+      usage.has_narrow_state |= size_of(array.dtype) <= 2 && name != "master";
     }
   }
   return usage;
 }
 
+Tensor allocated(const State& state, DType dtype, std::span<const std::int64_t> shape,
+                 Device device, const Optimizer::Allocator& allocate) {
+  const std::size_t bytes = size_of(dtype) * Tensor(nullptr, dtype, shape).size();
+  void* const data = bytes > 0 ? allocate(bytes) : nullptr;
+  if (bytes > 0 && data == nullptr)
+    throw Error(fmt::format("Optimizer: cannot allocate {} bytes for '{}'", bytes, state.name));
+  return {data, dtype, shape, device};
+}
+
 std::vector<Tensor> allocate_state(const State& state, std::span<const Tensor> params,
-                                   const Optimizer::Allocator& allocate,
-                                   std::optional<DType> option) {
-  const bool is_scalar = state.shape == State::Shape::scalar;
+                                   std::span<const MemberLayout> members,
+                                   const Optimizer::Allocator& allocate) {
+  const Device device = params[0].device();
+  if (state.shape == State::Shape::scalar)
+    return {allocated(state, state.dtype.value_or(DType::f32), {}, device, allocate)};
   std::vector<Tensor> tensors;
-  for (const Tensor& like : is_scalar ? params.first(1) : params) {
-    const std::optional<DType> dtype = state.dtype_for(like.dtype(), option);
-    if (!dtype) {
-      tensors.push_back(Tensor(nullptr, DType::boolean, {0}, like.device()));
-      continue;
-    }
-    const std::size_t bytes = size_of(*dtype) * (is_scalar ? 1 : like.size());
-    void* const data = bytes > 0 ? allocate(bytes) : nullptr;
-    if (bytes > 0 && data == nullptr) {
-      throw Error(fmt::format("Optimizer: cannot allocate {} bytes for '{}'", bytes, state.name));
-    }
-    tensors.emplace_back(data, *dtype, like.shape().first(is_scalar ? 0 : like.rank()),
-                         like.device());
+  for (const MemberLayout& member : members) {
+    const auto own = member.state.find(state.name);
+    const auto [dtype, length] =
+        own != member.state.end() ? own->second : MemberLayout::Array{DType::boolean, 0};
+    const std::array vector{length.value_or(0)};
+    tensors.push_back(allocated(state, dtype, length ? vector : params[tensors.size()].shape(),
+                                device, allocate));
   }
   return tensors;
 }
 
-/// As a kernel takes them. No tensor of state is of bools, but for those that stand for none.
+/// No tensor of state is of bools, but for those that stand for none.
+bool is_none(const Tensor& tensor) { return tensor.dtype() == DType::boolean && tensor.rank() > 0; }
+
+/// Those of `tensors` whose members have `state`.
+std::vector<Tensor> beside(std::span<const Tensor> state, std::span<const Tensor> tensors) {
+  std::vector<Tensor> kept;
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    if (i >= state.size() || !is_none(state[i])) kept.push_back(tensors[i]);
+  }
+  return kept;
+}
+
+/// As a kernel takes them.
 std::vector<Value> members_of(std::span<const Tensor> tensors) {
   std::vector<Value> members;
   members.reserve(tensors.size());
-  for (const Tensor& tensor : tensors)
-    members.push_back(tensor.dtype() == DType::boolean ? Value() : Value(tensor));
+  for (const Tensor& tensor : tensors) members.push_back(is_none(tensor) ? Value() : Value(tensor));
   return members;
 }
 
@@ -122,11 +168,14 @@ Optimizer::Optimizer(const Runtime& runtime, const Rule& rule, std::span<const T
                                          {params.begin(), params.end()}});
   std::vector<Argument>& arguments = parts_->arguments;
   arguments = {{"g", std::nullopt}, {"p", parts_->params}};
+  const std::vector<MemberLayout> members =
+      lay_out_members(parts_->layout, params, options.state_dtype);
   for (const Input& input : parts_->layout.inputs) {
-    arguments.emplace_back(
-        input.name, input.kind == Input::Kind::mask
-                        ? Value(parts_->lists.emplace_back(mask_values(input, params.size())))
-                        : Value(std::get<double>(input.value)));
+    if (input.kind == Input::Kind::labels) continue;
+    arguments.emplace_back(input.name,
+                           input.kind == Input::Kind::number
+                               ? Value(std::get<double>(input.value))
+                               : Value(parts_->lists.emplace_back(values_of(input, members))));
   }
   if (options.stochastic_rounding) {
     std::vector<Value>& ids = parts_->lists.emplace_back();
@@ -135,7 +184,7 @@ Optimizer::Optimizer(const Runtime& runtime, const Rule& rule, std::span<const T
   }
   for (const State& state : parts_->layout.state) {
     const auto& tensors =
-        parts_->state.emplace_back(allocate_state(state, params, allocate, options.state_dtype));
+        parts_->state.emplace_back(allocate_state(state, params, members, allocate));
     arguments.emplace_back(state.name,
                            state.shape == State::Shape::scalar
                                ? Value(tensors[0])
@@ -150,8 +199,10 @@ Optimizer::~Optimizer() = default;
 void Optimizer::init(const CallOptions& options) {
   for (std::size_t i = 0; i < parts_->state.size(); ++i) {
     const State& state = parts_->layout.state[i];
-    const Value source = state.role == State::Role::weights ? Value(parts_->params) : Value();
-    parts_->start({parts_->state[i], state.initial, {"p", source}}, options);
+    const std::vector<Tensor>& all = parts_->state[i];
+    const std::vector<Tensor> params = beside(all, parts_->params);
+    const Value source = state.role == State::Role::weights ? Value(params) : Value();
+    parts_->start({beside(all, all), state.initial, {"p", source}}, options);
   }
 }
 
@@ -163,7 +214,8 @@ void Optimizer::step(std::span<const Tensor> gradients, const CallOptions& optio
 void Optimizer::to_eval_params(std::span<const Tensor> copy, const CallOptions& options) const {
   if (!parts_->rule->has(Node::Kind::schedule_free))
     throw ArgumentError("Optimizer: only a rule with schedule_free has parameters for evaluation");
-  parts_->swap({copy, state("schedule_free_z"), state("schedule_free_b1")[0]}, options);
+  const std::span<const Tensor> z = state("schedule_free_z");
+  parts_->swap({beside(z, copy), beside(z, z), state("schedule_free_b1")[0]}, options);
 }
 
 void Optimizer::read_master_weights(std::span<const Tensor> masters,

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <functional>
 #include <span>
 #include <utility>
 
@@ -59,7 +60,9 @@ Texts state_fields(const Layout& layout, const Part& part) {
   Texts fields;
   for (std::size_t i = part.first_state; i < part.end_state; ++i) {
     const State& state = layout.state[i];
-    if (part.node->kind == Node::Kind::function && state.shape == State::Shape::tensor) continue;
+    const bool is_scalar =
+        state.shape == State::Shape::scalar || state.shape == State::Shape::member_scalar;
+    if (part.node->kind == Node::Kind::function && !is_scalar) continue;
     fields.push_back(named(state.name.substr(part.id.size() + 1), state_value(layout, state)));
   }
   return fields;
@@ -100,61 +103,129 @@ std::string settings_of(const Layout& layout, const Part& part) {
   return fields.empty() ? "" : "settings = fn(count) => " + record(fields);
 }
 
+/// A tensor of a function's state, as `it.read` and `it.write` take it.
+std::string moment_of(const Layout& layout, const Part& part, const std::string& name) {
+  const State& state = *layout.find_state(part.name_of(name));
+  const std::string slot = std::to_string(tensors_before(layout, &state - layout.state.data()));
+  if (!layout.usage.has_coded_state || !state.may_be_coded())
+    return call("moment", {state.name, slot});
+  // A user's state may be one that divides the step.
+  const bool may_divide = state.role == State::Role::squares || !part.prefix.empty();
+  return call("coded_moment",
+              {state.name, slot, state.name + "_scales", may_divide ? "true" : "false"});
+}
+
+std::string matrices_of(const Part& part) { return part.name_of("matrix_batch"); }
+
+/// After its pass, for the element `it.i`.
+std::string value_of(const Layout& layout, const Part& part, const Sum& sum) {
+  const bool is_sharded = layout.usage.is_sharded;
+  switch (sum.extent) {
+    case Extent::list:
+      return is_sharded ? fmt::format("totals{}[{}]", sum.pass, sum.place) : sum.name;
+    case Extent::member: return is_sharded ? sum.name + "[0]" : sum.name;
+    case Extent::row: return fmt::format("{}_rows[{}.row_of(it.i)]", sum.name, matrices_of(part));
+    case Extent::column:
+      return fmt::format("{}_columns[{}.column_of(it.i)]", sum.name, matrices_of(part));
+    case Extent::factor:
+    case Extent::orthogonal: break;
+  }
+  return sum.name + ".at(it.i)";
+}
+
+std::string argument_of(const Layout& layout, const Part& part,
+                        const Function::Parameter& parameter) {
+  const std::string& name = parameter.name;
+  switch (parameter.role) {
+    case Function::Role::gradient: return "it.gradient";
+    case Function::Role::param: return "it.param()";
+    case Function::Role::step: return "it.step";
+    case Function::Role::size: return "size";
+    case Function::Role::state:
+      return name == part.idle_state ? call(layout.element(), {"0"})
+                                     : call("it.read", {moment_of(layout, part, name)});
+    case Function::Role::sum:
+      return value_of(layout, part, *std::ranges::find(part.sums, name, [](const Sum& sum) {
+                        return sum.term->sum;
+                      }));
+    case Function::Role::number:
+    case Function::Role::flag: break;
+  }
+  return "it.settings." + name;
+}
+
+std::string call_of(const Layout& layout, const Part& part, const std::string& function,
+                    std::span<const Function::Parameter> parameters) {
+  Texts arguments;
+  for (const Function::Parameter& parameter : parameters)
+    arguments.push_back(argument_of(layout, part, parameter));
+  return call(part.prefix + function, arguments);
+}
+
 /// Fits the signature of a rule's function to `elementwise`.
 std::string adapter_of(const Layout& layout, const Part& part) {
-  Texts arguments, results{"change"}, body;
-  for (const auto& [name, role] : part.node->function.parameters) {
-    switch (role) {
-      case Function::Role::gradient: arguments.emplace_back("it.gradient"); break;
-      case Function::Role::param: arguments.emplace_back("it.param()"); break;
-      case Function::Role::step: arguments.emplace_back("it.step"); break;
-      case Function::Role::number:
-      case Function::Role::flag: arguments.push_back("it.settings." + name); break;
-      case Function::Role::state:
-        results.push_back(fmt::format("next{}", results.size()));
-        if (name == part.idle_state) {
-          arguments.push_back(call(layout.element(), {"0"}));
-          break;
-        }
-        const State& state = *layout.find_state(part.name_of(name));
-        arguments.push_back(call("it.read", {state.name}));
-        body.push_back(call("it.write", {state_value(layout, state), results.back()}));
-    }
+  const Function& function = part.node->function;
+  Texts results{"change"}, body;
+  for (const auto& [name, role] : function.parameters) {
+    if (role != Function::Role::state) continue;
+    results.push_back(fmt::format("next{}", results.size()));
+    if (name != part.idle_state)
+      body.push_back(call("it.write", {moment_of(layout, part, name), results.back()}));
   }
-  body.insert(body.begin(),
-              fmt::format("let {} = {}", fmt::join(results, ", "), call(part.callee, arguments)));
+  body.insert(body.begin(), fmt::format("let {} = {}", fmt::join(results, ", "),
+                                        call_of(layout, part, function.name, function.parameters)));
   body.emplace_back("return change");
   return fmt::format("fn(it) {{{}\n}}", indented(body, "\n"));
 }
 
-/// The nesting as one pass runs it. A pass that makes sums ends with the rule of the last.
+/// The nesting as the update runs it, or as far as it takes to give the terms of one sum.
 class Nesting {
  public:
-  Nesting(const Layout& layout, int pass)
-      : layout_(layout),
-        pass_(pass),
-        sums_left_(pass > std::ssize(layout.sums) ? -1 : layout.sums[pass - 1]) {}
+  explicit Nesting(const Layout& layout) : layout_(layout) {}
 
   /// `end` follows the part, but inside each gate that the part ends with, so that a closed gate
   /// reads no memory.
-  std::string of(const Part& part, const std::string& end = {}) {
+  [[nodiscard]] std::string whole(const Part& part, const std::string& end = {}) const {
     switch (part.node->kind) {
       case Node::Kind::function: return chained(function(part), end);
-      case Node::Kind::clip: return chained(clip(part), end);
-      case Node::Kind::schedule_free: return chained(average(part), end);
-      case Node::Kind::multi_steps:
-        return call("multi_steps",
-                    {of(part.inner[0], end), state(part), settings_of(layout_, part)});
-      case Node::Kind::apply_if_finite: return check(part, end);
+      case Node::Kind::clip:
+        return chained(call("clip_by_global_norm",
+                            {state(part), setting_value(layout_, part, "max_norm"), total(part)}),
+                       end);
+      case Node::Kind::schedule_free:
+        return chained(
+            call("schedule_free", {whole(part.inner[0]), state(part), settings_of(layout_, part)}),
+            end);
+      case Node::Kind::multi_steps: return accumulated(part, whole(part.inner[0], end));
+      case Node::Kind::apply_if_finite: return checked(part, whole(part.inner[0], end));
+      case Node::Kind::partition: return branches(part.inner, end);
       case Node::Kind::chain:
       case Node::Kind::schedule: break;
     }
     std::string rules;
-    for (const Part& inner : part.inner) {
-      if (sums_left_ != 0)
-        rules = chained(rules, of(inner, &inner == &part.inner.back() ? end : ""));
-    }
+    for (const Part& inner : part.inner)
+      rules = chained(rules, whole(inner, &inner == &part.inner.back() ? end : ""));
     return rules;
+  }
+
+  /// Nothing, unless the sum is the part's or that of one inside it.
+  [[nodiscard]] std::string up_to(const Sum& sum, const Part& part) const {
+    if (std::ranges::count(part.sums, sum.name, &Sum::name) > 0) return terms(sum, part);
+    std::string before;
+    for (const Part& inner : part.inner) {
+      const std::string rule = up_to(sum, inner);
+      if (rule.empty()) {
+        before = chained(before, whole(inner));
+        continue;
+      }
+      if (part.node->kind == Node::Kind::partition) return either(inner, rule, "no_terms()");
+      if (part.node->kind == Node::Kind::multi_steps) return accumulated(part, rule);
+      // A check does not change what its inner rule is given, so their sums can share a pass.
+      const bool is_gate =
+          part.node->kind == Node::Kind::apply_if_finite && part.sums[0].pass < sum.pass;
+      return is_gate ? checked(part, rule) : chained(before, rule);
+    }
+    return {};
   }
 
  private:
@@ -163,44 +234,51 @@ class Nesting {
   }
 
   [[nodiscard]] std::string total(const Part& part) const {
-    if (layout_.usage.is_sharded) return fmt::format("totals{}[{}]", part.pass, part.place);
-    return fmt::format("total{}_{}", part.pass, part.place);
+    return value_of(layout_, part, part.sums[0]);
+  }
+
+  [[nodiscard]] Texts counted(const Part& part, const std::string& first) const {
+    Texts arguments = state_fields(layout_, part);
+    arguments.insert(arguments.begin(), {first, settings_of(layout_, part)});
+    return arguments;
   }
 
   [[nodiscard]] std::string function(const Part& part) const {
-    Texts arguments = state_fields(layout_, part);
-    arguments.insert(arguments.begin(), {adapter_of(layout_, part), settings_of(layout_, part)});
+    Texts arguments = counted(part, adapter_of(layout_, part));
     if (const std::string scale = scale_of(layout_, part, "update"); !scale.empty())
       arguments.push_back(named("scale", scale));
+    for (const Sum& sum : part.sums) {
+      if (sum.extent == Extent::factor) arguments.push_back(named("store", sum.name + ".store"));
+    }
     return call("elementwise", arguments);
   }
 
-  std::string clip(const Part& part) {
-    if (part.pass != pass_) {
-      return call("clip_by_global_norm",
-                  {state(part), setting_value(layout_, part, "max_norm"), total(part)});
-    }
-    --sums_left_;
-    return "squares()";
+  [[nodiscard]] std::string terms(const Sum& sum, const Part& part) const {
+    if (sum.term == nullptr) return part.node->kind == Node::Kind::clip ? "squares()" : "flaws()";
+    return call("elementwise", counted(part, "fn(it) => " + call_of(layout_, part, sum.term->name,
+                                                                    sum.term->parameters)));
   }
 
-  std::string average(const Part& part) {
-    std::string base = of(part.inner[0]);
-    if (sums_left_ == 0) return base;
-    return call("schedule_free", {base, state(part), settings_of(layout_, part)});
+  [[nodiscard]] std::string accumulated(const Part& part, const std::string& inner) const {
+    return call("multi_steps", {inner, state(part), settings_of(layout_, part)});
   }
 
-  std::string check(const Part& part, const std::string& end) {
-    if (part.pass == pass_) return call("flaws", {--sums_left_ == 0 ? "" : of(part.inner[0])});
-    return call("apply_if_finite",
-                {of(part.inner[0], end), state(part),
-                 setting_value(layout_, part, "max_consecutive_errors"), total(part)});
+  [[nodiscard]] std::string checked(const Part& part, const std::string& inner) const {
+    return call(
+        "apply_if_finite",
+        {inner, state(part), setting_value(layout_, part, "max_consecutive_errors"), total(part)});
+  }
+
+  static std::string either(const Part& branch, const std::string& own, const std::string& other) {
+    return call("either", {call("present", {branch.choice}), own, other});
+  }
+
+  [[nodiscard]] std::string branches(std::span<const Part> parts, const std::string& end) const {
+    const std::string first = whole(parts[0], end);
+    return parts.size() == 1 ? first : either(parts[0], first, branches(parts.subspan(1), end));
   }
 
   const Layout& layout_;
-  int pass_;
-  /// Negative in the update.
-  int sums_left_;
 };
 
 std::string rounding_of(const Layout& layout) {
@@ -212,38 +290,122 @@ std::string rounding_of(const Layout& layout) {
   return call("seeded_rounding", {draws, "calls", "seed", "tensor_id", "offset"});
 }
 
-void write_sums(const Layout& layout, int pass, detail::CodeWriter& out) {
-  const int sums = layout.sums[pass - 1];
-  const bool is_sharded = layout.usage.is_sharded;
-  out.line("let pass{} = {}_sum_pass(call, {})", pass, pass == 1 ? "first" : "later",
-           Nesting(layout, pass).of(layout.root));
-  out.open("each i in n");
-  out.line("let terms = pass{}(i)", pass);
-  std::string rest = "terms";
-  for (int place = 0; place < sums; ++place, rest += ".inner") {
-    out.line("reduce total{}_{} = sum({}{}{})", pass, place, rest, place + 1 < sums ? ".flaw" : "",
-             is_sharded ? fmt::format(" * {}(share)", layout.element()) : "");
-  }
-  out.close();
-  for (int place = 0; is_sharded && place < sums; ++place)
-    out.line("totals{0}[{1}] = total{0}_{1}", pass, place);
+/// Visits the parts in the order in which they run.
+void visit(const Part& part, const std::function<void(const Part&)>& visitor) {
+  visitor(part);
+  for (const Part& inner : part.inner) visit(inner, visitor);
 }
 
-void write_update(const Layout& layout, int pass, detail::CodeWriter& out) {
+using Sums = std::vector<std::pair<const Part*, const Sum*>>;
+
+Sums sums_of(const Layout& layout, int pass) {
+  Sums sums;
+  visit(layout.root, [&](const Part& part) {
+    for (const Sum& sum : part.sums) {
+      if (sum.pass == pass) sums.emplace_back(&part, &sum);
+    }
+  });
+  return sums;
+}
+
+/// Those over the whole list or a whole member, which share a stage.
+void write_totals(const Layout& layout, Sums sums, detail::CodeWriter& out) {
+  std::erase_if(sums, [](const auto& one) { return one.second->extent > Extent::member; });
+  if (sums.empty()) return;
+  const bool is_sharded = layout.usage.is_sharded;
+  const std::string share = is_sharded ? fmt::format(" * {}(share)", layout.element()) : "";
+  out.open("each i in n");
+  for (const auto& [part, sum] : sums) {
+    out.line("reduce {0}{1}{2} = sum({1}_terms(i){3})",
+             sum->extent == Extent::member ? "each " : "", sum->name, is_sharded ? "_own" : "",
+             share);
+  }
+  out.close();
+  for (const auto& [part, sum] : sums) {
+    if (is_sharded) out.line("{} = {}_own", value_of(layout, *part, *sum), sum->name);
+  }
+}
+
+void write_line_sums(const Layout& layout, const Part& part, const Sum& sum,
+                     detail::CodeWriter& out) {
+  const bool is_sharded = layout.usage.is_sharded;
+  for (const char* line : {"row", "column"}) {
+    if (!is_sharded)
+      out.line("scratch {0}_{1}s: {2}[{3}.{1}_count]", sum.name, line, layout.element(),
+               matrices_of(part));
+  }
+  out.line("{}", call("write_line_sums",
+                      {matrices_of(part), sum.name + "_terms", "call.real", sum.name + "_rows",
+                       sum.name + "_columns", is_sharded ? "share" : ""}));
+}
+
+void write_sums(const Layout& layout, int pass, detail::CodeWriter& out) {
+  const Sums sums = sums_of(layout, pass);
+  for (const auto& [part, sum] : sums) {
+    out.line("let {}_terms = {}_sum_pass(call, {})", sum->name,
+             pass == 1 && sum->extent <= Extent::member ? "first" : "later",
+             Nesting(layout).up_to(*sum, layout.root));
+  }
+  write_totals(layout, sums, out);
+  for (const auto& [part, sum] : sums) {
+    if (sum->is_of_lines()) write_line_sums(layout, *part, *sum, out);
+  }
+}
+
+/// As a function of the step's number.
+std::string coefficients_of(const Node& node) {
+  std::string chosen = "fn(step) => {a = 0.0, b = 0.0, c = 0.0}";
+  for (std::size_t i = 0; i < node.coefficients.size(); i += 3) {
+    chosen = fmt::format("with_step({}, {:.17e}, {:.17e}, {:.17e},\n    {})", i / 3,
+                         node.coefficients[i], node.coefficients[i + 1], node.coefficients[i + 2],
+                         chosen);
+  }
+  return chosen;
+}
+
+/// The stages between a pass's sums and what the rules take in their place.
+void write_results(const Layout& layout, int pass, detail::CodeWriter& out) {
+  for (const auto& [part, sum] : sums_of(layout, pass)) {
+    if (sum->extent < Extent::factor) continue;
+    Texts arguments{"call", matrices_of(*part)};
+    if (sum->extent == Extent::factor) {
+      arguments.insert(arguments.end(), {sum->name + "_rows", sum->name + "_columns",
+                                         part->name_of("v_row"), part->name_of("v_col")});
+    } else {
+      arguments.insert(arguments.end(),
+                       {sum->name + "_terms", std::to_string(part->node->coefficients.size() / 3),
+                        coefficients_of(*part->node)});
+    }
+    arguments.push_back(settings_of(layout, *part));
+    for (const std::string& field : state_fields(layout, *part)) arguments.push_back(field);
+    out.line("let {} = {}", sum->name,
+             call(sum->extent == Extent::factor ? "factors" : "orthogonalized", arguments));
+  }
+}
+
+void write_update(const Layout& layout, detail::CodeWriter& out) {
   const bool gives_updates = layout.usage.gives_updates;
   const std::string rule =
-      Nesting(layout, pass)
-          .of(layout.root, gives_updates ? "write_to(update)" : "add_to_weights()");
+      Nesting(layout).whole(layout.root, gives_updates ? "write_to(update)" : "add_to_weights()");
   const bool has_check = layout.root.node->has(Node::Kind::apply_if_finite);
-  out.line("{}", call("update_pass", {"call", rule, "n", gives_updates ? "" : "found_inf",
-                                      has_check ? "skipped = skipped" : ""}));
+  out.line("{}",
+           call("update_pass",
+                {"call", rule, layout.usage.has_coded_state ? "in_blocks(n)" : "one_by_one(n)",
+                 gives_updates ? "" : "found_inf", has_check ? "skipped = skipped" : ""}));
+}
+
+void write_matrices(const Layout& layout, detail::CodeWriter& out) {
+  visit(layout.root, [&](const Part& part) {
+    if (!part.has_matrices()) return;
+    Texts arguments;
+    for (const std::string_view extent : matrix_extents)
+      arguments.push_back(matrix_input(part, extent));
+    arguments.insert(arguments.end(), {"n", layout.usage.is_sharded ? "offset" : ""});
+    out.line("let {} = {}", matrices_of(part), call("matrices_of", arguments));
+  });
 }
 
 }  // namespace
-
-std::string type_of(const Layout& layout, const State& state) {
-  return fmt::format("S{}", &state - layout.state.data());
-}
 
 void write_passes(const Layout& layout, int first, int last, detail::CodeWriter& out) {
   const Usage& usage = layout.usage;
@@ -256,8 +418,12 @@ void write_passes(const Layout& layout, int first, int last, detail::CodeWriter&
                    named("weights", layout.reads_parameters ? weights : "0"),
                    named("real", layout.element()), named("rounding", rounding_of(layout)),
                    named("counts_repeat", usage.has_narrow_state ? "true" : "false")}));
-  for (int pass = first; pass <= last; ++pass)
-    (pass > std::ssize(layout.sums) ? write_update : write_sums)(layout, pass, out);
+  write_matrices(layout, out);
+  for (int pass = 1; pass <= last; ++pass) {
+    if (pass > std::ssize(layout.sums)) return write_update(layout, out);
+    if (pass >= first) write_sums(layout, pass, out);
+    if (pass < last) write_results(layout, pass, out);
+  }
 }
 
 }  // namespace kiln::optim

@@ -8,9 +8,6 @@
 
 namespace kiln::optim {
 
-/// The type variable of a tensor of state.
-std::string type_of(const Layout& layout, const State& state);
-
 /// Passes count from 1. The one after the last that makes sums is the update, which alone writes.
 void write_passes(const Layout& layout, int first, int last, detail::CodeWriter& out);
 

@@ -5,16 +5,23 @@
 Give a rule to kiln.torch.Optimizer or kiln.jax.transform. Importing this loads neither framework.
 """
 
+import math as _math
 import sys as _sys
 from collections.abc import Callable as _Callable
+from collections.abc import Mapping as _Mapping
 from typing import Any as _Any
 
 from kiln._errors import ArgumentError as _ArgumentError
+from kiln.optim._members import Labels as _Labels
+from kiln.optim._members import MuonDimensionNumbers
+from kiln.optim._newton_schulz import steps_of as _newton_schulz_steps
 from kiln.optim._rule import Rule as _Rule
 from kiln.optim._rule import Schedule as _Schedule
 
 __all__ = [
     "MultiSteps",
+    "MuonDimensionNumbers",
+    "adafactor",
     "adam",
     "adamw",
     "apply_if_finite",
@@ -22,10 +29,17 @@ __all__ = [
     "clip_by_global_norm",
     "cosine_decay_schedule",
     "custom",
+    "ema",
+    "lamb",
     "linear_schedule",
     "lion",
+    "multi_transform",
+    "muon",
     "schedule_free",
+    "schedule_free_adamw",
     "schedule_free_eval_params",
+    "schedule_free_sgd",
+    "set_to_zero",
     "sgd",
     "warmup_constant_schedule",
     "warmup_cosine_decay_schedule",
@@ -93,6 +107,107 @@ def lion(
     return _Rule("lion", locals())
 
 
+def lamb(
+    learning_rate: _Scalar,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-6,
+    eps_root: float = 0.0,
+    weight_decay: _Scalar = 0.0,
+    mask: object = None,
+) -> _Rule:
+    return _Rule("lamb", locals())
+
+
+def adafactor(
+    learning_rate: _Scalar | None = None,
+    min_dim_size_to_factor: int = 128,
+    decay_rate: float = 0.8,
+    decay_offset: int = 0,
+    multiply_by_parameter_scale: bool = True,
+    clipping_threshold: float | None = 1.0,
+    momentum: float | None = None,
+    dtype_momentum: object = "float32",
+    weight_decay_rate: _Scalar | None = None,
+    eps: float = 1e-30,
+    factored: bool = True,
+    weight_decay_mask: object = None,
+) -> _Rule:
+    settings = {
+        "learning_rate": 1 if learning_rate is None else learning_rate,
+        "min_dim_size_to_factor": min_dim_size_to_factor if factored else _math.inf,
+        "decay_rate": decay_rate,
+        "decay_offset": decay_offset,
+        "multiply_by_parameter_scale": multiply_by_parameter_scale,
+        "clipping_threshold": _math.inf if clipping_threshold is None else clipping_threshold,
+        "momentum": 0 if momentum is None else momentum,
+        "momentum_dtype": dtype_momentum,
+        "weight_decay": 0 if weight_decay_rate is None else weight_decay_rate,
+        "eps": eps,
+        "mask": weight_decay_mask,
+    }
+    return _Rule("adafactor", settings)
+
+
+def muon(
+    learning_rate: _Scalar,
+    ns_coeffs: _Any = (3.4445, -4.775, 2.0315),
+    ns_steps: int = 5,
+    beta: float = 0.95,
+    eps: float = 1e-8,
+    weight_decay: _Scalar = 0.0,
+    weight_decay_mask: object = None,
+    mu_dtype: object = None,
+    *,
+    nesterov: bool = True,
+    adaptive: bool = False,
+    preconditioning: str = "frobenius",
+    adam_b1: float = 0.9,
+    adam_b2: float = 0.999,
+    adam_eps_root: float = 0.0,
+    adam_weight_decay: _Scalar = 0.0,
+    adam_learning_rate: _Scalar | None = None,
+    muon_weight_dimension_numbers: object = None,
+    consistent_rms: float | None = None,
+) -> _Rule:
+    """Matrices take Muon's steps, and the other parameters AdamW's.
+
+    `muon_weight_dimension_numbers` is laid out as a mask is, with None for those that take AdamW's.
+    """
+    if preconditioning != "frobenius":
+        raise _ArgumentError(
+            f"muon: argument 'preconditioning' must be 'frobenius', but got {preconditioning!r}"
+        )
+    steps = _newton_schulz_steps(ns_coeffs, ns_steps)
+    settings = {
+        "learning_rate": learning_rate,
+        "beta": beta,
+        "eps": eps,
+        "weight_decay": weight_decay,
+    }
+    settings |= {
+        "nesterov": nesterov,
+        "adaptive": adaptive,
+        "consistent_rms": 0 if consistent_rms is None else consistent_rms,
+    }
+    own = _Rule("muon", settings | steps | {"mask": weight_decay_mask, "mu_dtype": mu_dtype})
+    rate = learning_rate if adam_learning_rate is None else adam_learning_rate
+    others = adamw(
+        rate, adam_b1, adam_b2, eps, adam_eps_root, mu_dtype, adam_weight_decay, nesterov=nesterov
+    )
+    axes = muon_weight_dimension_numbers
+    labels = {} if axes is None else {"labels": _Labels(None, axes)}
+    return _Rule("multi_transform", labels, [others, own])
+
+
+def ema(decay: float, debias: bool = True, accumulator_dtype: object = None) -> _Rule:
+    return _Rule("ema", locals())
+
+
+def set_to_zero() -> _Rule:
+    return _Rule("set_to_zero", {})
+
+
 def custom(text: str, /, **hyperparameters: _Scalar | bool) -> _Rule:
     """The rule that the last function in `text` defines, in the kernel language."""
     return _Rule("custom", hyperparameters, [text])
@@ -106,6 +221,16 @@ def chain(*args: _Rule) -> _Rule:
     return _Rule("chain", {}, args)
 
 
+def multi_transform(transforms: _Mapping[_Any, _Rule], param_labels: object) -> _Rule:
+    """`param_labels` has a key of `transforms` for each parameter, and is laid out as a mask is."""
+    if not isinstance(transforms, _Mapping):
+        raise _ArgumentError("multi_transform: argument 'transforms' must be a dict of rules")
+    # The names of state follow this order, so they must not depend on the dict's.
+    keys = tuple(sorted(transforms, key=str))
+    labels = {"labels": _Labels(keys, param_labels)}
+    return _Rule("multi_transform", labels, [transforms[key] for key in keys])
+
+
 def schedule_free(
     base_optimizer: _Rule,
     learning_rate: _Scalar,
@@ -116,6 +241,40 @@ def schedule_free(
     """`learning_rate` only weighs the average. The base applies its own, and needs no momentum."""
     settings = dict(locals())
     return _Rule("schedule_free", settings, [settings.pop("base_optimizer")])
+
+
+def _warmed_up(learning_rate: _Any, steps: int | None) -> _Any:
+    return learning_rate if steps is None else warmup_constant_schedule(0, learning_rate, steps)
+
+
+def schedule_free_sgd(
+    learning_rate: _Scalar = 1.0,
+    warmup_steps: int | None = None,
+    b1: float = 0.9,
+    weight_decay: float | None = None,
+    weight_lr_power: float = 2.0,
+    state_dtype: object = None,
+) -> _Rule:
+    rate = _warmed_up(learning_rate, warmup_steps)
+    base = sgd(rate)
+    if weight_decay is not None:
+        base = chain(_Rule("add_decayed_weights", {"weight_decay": weight_decay}), base)
+    return schedule_free(base, rate, b1, weight_lr_power, state_dtype)
+
+
+def schedule_free_adamw(
+    learning_rate: _Scalar = 0.0025,
+    warmup_steps: int | None = None,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+    weight_lr_power: float = 2.0,
+    state_dtype: object = None,
+) -> _Rule:
+    rate = _warmed_up(learning_rate, warmup_steps)
+    base = adamw(rate, 0, b2, eps, weight_decay=weight_decay)
+    return schedule_free(base, rate, b1, weight_lr_power, state_dtype)
 
 
 def MultiSteps(

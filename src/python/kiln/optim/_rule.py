@@ -10,10 +10,12 @@ import kiln
 from kiln import _core
 from kiln._errors import ArgumentError
 from kiln._frameworks import describe
+from kiln.optim._members import Label, Labels, Member
 
 # Kiln's names for the dtypes of state, and those that torch, JAX and NumPy share.
 FLOATS = {"f64": "float64", "f32": "float32", "bf16": "bfloat16", "f16": "float16"}
-DTYPES = FLOATS | {"i16": "int16", "i32": "int32", "bool": "bool"}
+CODES = {"i8": "int8", "u8": "uint8"}
+DTYPES = FLOATS | CODES | {"i16": "int16", "i32": "int32", "bool": "bool"}
 
 # src/optim/layout.hpp explains the fields of the next three.
 
@@ -27,6 +29,7 @@ class Usage(NamedTuple):
     has_groups: bool = False
     keeps_idle_state: bool = False
     has_master_weights: bool = False
+    has_coded_state: bool = False
 
 
 class State(NamedTuple):
@@ -38,18 +41,22 @@ class State(NamedTuple):
     dtype_for: Callable[[str, str], str]
     initial: float
     counter: str
+    is_optional: bool = False
 
 
 class Input(NamedTuple):
     name: str
-    kind: str  # "number", "member_number", "mask", "schedule" or "deferred".
+    kind: str  # One of that file's, or "deferred".
     setting: str
-    value: Any  # The user's own object, for the last three kinds.
+    value: Any  # The user's own object, for the kinds in `_SUPPLIED`.
     counter: str
     # An optimizer that 0.1 pickled whole has inputs without these.
     group_key: str = ""
     range: tuple[str, float, float] = ("", 0, 0)
     is_scale: bool = False
+
+
+_SUPPLIED = ("mask", "labels", "schedule", "deferred")
 
 
 class Stage(NamedTuple):
@@ -65,10 +72,23 @@ class Program(NamedTuple):
     inputs: list[Input]
     sums: list[int]
     group: dict[str, float]
+    # The pass that writes each.
+    partials: dict[str, int]
+    lay_out_member: Callable[..., tuple[Any, ...]]
 
     @property
     def tensors(self) -> list[State]:
-        return [entry for entry in self.state if entry.shape == "tensor"]
+        return [entry for entry in self.state if entry.shape in ("tensor", "vector")]
+
+    def member(
+        self,
+        dtype: str,
+        shape: Sequence[int],
+        local_size: int,
+        state_dtype: str,
+        labels: dict[str, Label],
+    ) -> Member:
+        return Member(*self.lay_out_member(dtype, shape, local_size, state_dtype, labels))
 
 
 @functools.lru_cache(maxsize=64)
@@ -86,6 +106,13 @@ def float_dtype(caller: str, name: str, dtype: object) -> str:
     raise ArgumentError(
         f"{caller}: argument '{name}' must be float64, float32, bfloat16 or float16, but got {text}"
     )
+
+
+def state_dtype_name(caller: str, dtype: object) -> str:
+    """As `float_dtype`, but it may also be None, or 8 bits."""
+    text = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    coded = [ours for ours, theirs in CODES.items() if text in (ours, theirs)]
+    return "" if dtype is None else coded[0] if coded else float_dtype(caller, "state_dtype", dtype)
 
 
 def mask_value(caller: str, flag: Any) -> float:
@@ -130,7 +157,9 @@ class _Description:
     def _translate(self, name: str, value: Any) -> object:
         if self._is_dtype(name):
             return float_dtype(self._name, name, value)
-        if name == "mask" or callable(value):
+        if (self._name, name) == ("muon", "ns_coeffs"):
+            return list(value)
+        if name == "mask" or callable(value) or isinstance(value, Labels):
             self._supplied[id(value)] = value
             return id(value)
         if isinstance(value, _Description):
@@ -185,18 +214,17 @@ class Rule(_Description):
 
     def _program(self, usage: Usage) -> Program:
         if usage not in self._programs:
-            texts, state, inputs, sums, group = _core.compose(self._node, usage._asdict())
+            texts, state, inputs, *rest = _core.compose(self._node, usage._asdict())
             self._programs[usage] = Program(
                 [parsed(text) for text in texts],
                 [State(*fields) for fields in state],
                 [self._resolve(Input(*fields)) for fields in inputs],
-                sums,
-                group,
+                *rest,
             )
         return self._programs[usage]
 
     def _resolve(self, given: Input) -> Input:
-        if given.kind in ("mask", "schedule", "deferred"):
+        if given.kind in _SUPPLIED:
             return given._replace(value=self._supplied[given.value])
         return given
 

@@ -1,6 +1,7 @@
 """Optimizers and attention for PyTorch, on CPUs and NVIDIA GPUs."""
 
 from kiln.torch import _transformers
+from kiln.torch._adafactor import Adafactor
 from kiln.torch._adamw import AdamW
 from kiln.torch._attention import attention
 from kiln.torch._block_layout import BlockLayout
@@ -14,6 +15,7 @@ from kiln.torch._schedule_free import AdamWScheduleFree
 from kiln.torch._sdpa import scaled_dot_product_attention
 
 __all__ = [
+    "Adafactor",
     "AdamW",
     "AdamW8bit",
     "AdamWScheduleFree",

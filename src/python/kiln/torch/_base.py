@@ -3,7 +3,7 @@
 import abc
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, overload
+from typing import Any, ClassVar, overload
 
 import torch
 from torch.optim.optimizer import ParamsT
@@ -20,6 +20,8 @@ Arguments = dict[str, Any]
 
 
 class BaseOptimizer(torch.optim.Optimizer, abc.ABC):
+    _state_dtypes: ClassVar[tuple[torch.dtype, ...]] = _DTYPES
+
     def __init__(
         self,
         params: ParamsT,
@@ -65,9 +67,10 @@ class BaseOptimizer(torch.optim.Optimizer, abc.ABC):
         """A copy of a checkpoint's state for one parameter. `where` begins a refusal."""
 
     def _check_group(self, group: Group) -> None:
-        if group["state_dtype"] not in (None, *_DTYPES):
+        if group["state_dtype"] not in (None, *self._state_dtypes):
+            *names, last = (str(dtype).removeprefix("torch.") for dtype in self._state_dtypes)
             raise self._refusal(
-                "argument 'state_dtype' must be None, float64, float32, bfloat16 or float16, "
+                f"argument 'state_dtype' must be None, {', '.join(names)} or {last}, "
                 f"but got {group['state_dtype']!r}"
             )
         if not 0 <= group["seed"] < 2**64:

@@ -76,7 +76,7 @@ class _EightBit(FusedOptimizer):
         if _shards.is_sharded(parameter):
             raise self._refusal(
                 "a parameter is a DTensor, whose shards would cut across the blocks of 256; use "
-                "kiln.torch.AdamW or Lion with state_dtype=torch.bfloat16"
+                "kiln.torch.Optimizer with state_dtype=torch.int8"
             )
 
     def _own_levels(self, moment: str, device: torch.device) -> torch.Tensor:

@@ -47,10 +47,13 @@ class FusedOptimizer(BaseOptimizer):
     def _scalars(self, group: Group) -> Arguments:
         """The kernel's hyper-parameters, but for the betas."""
 
-    def _check_group(self, group: Group) -> None:
-        super()._check_group(group)
+    def _check_betas(self, group: Group) -> None:
         if not hasattr(group["betas"], "__len__") or len(group["betas"]) != 2:
             raise self._refusal(f"argument 'betas' must be a pair, but got {group['betas']!r}")
+
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        self._check_betas(group)
         if self._is_too_narrow(group):
             raise self._refusal(
                 "argument 'state_dtype' cannot be float16, in which small squares of gradients "
@@ -93,8 +96,9 @@ class FusedOptimizer(BaseOptimizer):
         kernel._call_each(*calls)
 
     def _calls(self, group: Group, first_id: int) -> list[Arguments]:
-        beta1, beta2 = group["betas"]
-        scalars = {"beta1": beta1, "beta2": beta2} | self._scalars(group) | self._loss_scaling()
+        scalars = self._scalars(group) | self._loss_scaling()
+        if "betas" in self.defaults:
+            scalars["beta1"], scalars["beta2"] = group["betas"]
         calls = []
         for device, tensors in _by_device(group["params"]).items():
             places, parameters = tensors.pop("places"), tensors["p"]

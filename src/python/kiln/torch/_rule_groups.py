@@ -25,6 +25,13 @@ def _entry(group: Group, key: str) -> Any:
     return group["betas"][_BETAS[key]] if key in _BETAS else group[key]
 
 
+def _of_members(values: list[Any], groups: list[Group], places: list[int]) -> Any:
+    if len(values) == 1:
+        return values[0]
+    spread = [value for value, group in zip(values, groups, strict=True) for _ in group["params"]]
+    return [spread[i] for i in places]
+
+
 class GroupSettings:
     def __init__(self, caller: str, rule: Rule, program: Program) -> None:
         self._caller, self._initial = caller, program.group
@@ -42,8 +49,14 @@ class GroupSettings:
         if "betas[0]" in values:
             values["betas"] = tuple(values.pop(key) for key in _BETAS)
         self.defaults = values
+        taken = {"", *program.group, *values, *_OWN_KEYS, *(entry.name for entry in program.state)}
+        # The inputs of the settings that a group has only if it sets them.
+        self._optional: dict[str, list[Input]] = {}
+        for x in program.inputs:
+            if x.group_key not in taken:
+                self._optional.setdefault(x.group_key, []).append(x)
         self.fixed = _TORCH_SETTINGS | {x.setting for x in program.inputs}
-        self.fixed -= {*values, *_OWN_KEYS, *(entry.name for entry in program.state)}
+        self.fixed -= {*taken, *self._optional}
 
     def _refusal(self, problem: str) -> ArgumentError:
         return ArgumentError(f"{self._caller}: {problem}")
@@ -51,7 +64,11 @@ class GroupSettings:
     def check(self, group: Group, *, is_new: bool) -> None:
         """Only for a new group does it wait for a tensor's value."""
         for key in sorted(self.fixed.intersection(group)):
-            own = ", ".join(f"'{name}'" for name in self.defaults if not name.endswith("_unit"))
+            own = ", ".join(
+                f"'{name}'"
+                for name in (*self.defaults, *self._optional)
+                if not name.endswith("_unit")
+            )
             raise self._refusal(
                 f"a group cannot set '{key}'; give it to the rule. With this rule a group may set "
                 f"only {own}"
@@ -60,16 +77,16 @@ class GroupSettings:
             hasattr(group["betas"], "__len__") and len(group["betas"]) == 2
         ):
             raise self._refusal(f"argument 'betas' must be a pair, but got {group['betas']!r}")
-        for key in self._followers:
+        for key in (*self._followers, *self._optional.keys() & group.keys()):
             value = _entry(group, key)
             if is_new or not isinstance(value, torch.Tensor):
                 self._check_value(key, real(self._caller, key, value), is_new=is_new)
 
     def _check_value(self, key: str, value: float, *, is_new: bool) -> None:
-        ranges = [x.range for x in self._followers[key]]
+        ranges = [x.range for x in self._followers.get(key) or self._optional.get(key, [])]
         ranges = ranges or [("be 0, since the rule has no such setting", 0, 0)]
         # As in torch, unless the rule's own is negative. A scheduler may round a rate to under 0.
-        if self._initial[key] >= 0 and (key == "weight_decay" or (key == "lr" and is_new)):
+        if self._initial.get(key, 0) >= 0 and (key == "weight_decay" or (key == "lr" and is_new)):
             ranges.append(("be 0 or more", 0, math.inf))
         for wording, lowest, highest in ranges:
             if not lowest <= value <= highest:
@@ -101,13 +118,13 @@ class GroupSettings:
             values = [scalar_on(device, _entry(group, key)) for group in groups]
             if followers[0].is_scale:
                 values = [x / group[f"{key}_unit"] for x, group in zip(values, groups, strict=True)]
-            own = values[0]
-            if len(values) > 1:
-                pairs = zip(values, groups, strict=True)
-                spread = [value for value, group in pairs for _ in group["params"]]
-                own = [spread[i] for i in places]
+            own = _of_members(values, groups, places)
             for x in followers:
                 arguments[x.name] = own if x.kind == "member_number" else self._common(x, values)
+        for key, inputs in self._optional.items():
+            for x in inputs if any(key in group for group in groups) else ():
+                values = [scalar_on(device, group.get(key, x.value)) for group in groups]
+                arguments[x.name] = _of_members(values, groups, places)
         return arguments
 
     def _common(self, follower: Input, values: list[Any]) -> Any:

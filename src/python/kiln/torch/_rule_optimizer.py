@@ -12,25 +12,29 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from kiln._errors import ArgumentError
-from kiln.optim._rule import Rule, Usage, mask_value, require_rule
-from kiln.torch import _accumulation, _master, _rule_state, _shards
+from kiln.optim._members import Label, Labels, Member, is_dimension_numbers
+from kiln.optim._rule import Program, Rule, Usage, mask_value, require_rule
+from kiln.torch import _accumulation, _codes, _master, _rule_state, _shards
 from kiln.torch._base import Arguments, BaseOptimizer
 from kiln.torch._checkpoint import Group, State
 from kiln.torch._rule_groups import GroupSettings
 from kiln.torch._scalars import real, scalar_on
 
-_NARROW = {torch.bfloat16, torch.float16}
+_NARROW = {torch.bfloat16, torch.float16, *_codes.DTYPES}
 
 
 class Optimizer(BaseOptimizer):
     """Steps all of its groups with one rule, in one call that never waits for the GPU.
 
     Each group has `lr`, `weight_decay`, and the rule's `betas` or `momentum`, and may change them.
-    `state_dtype` is for the state whose rule names none. `stochastic_rounding` rounds 16-bit
+    `state_dtype` is for the state whose rule names none, and int8 keeps moments in 8 bits.
+    `stochastic_rounding` rounds 16-bit
     weights up or down by noise that `seed` decides, and `master_weights` is as in `AdamW`. With
     `fused`, a GradScaler leaves unscaling and
     skipping to the step, and does not wait for the GPU either.
     """
+
+    _state_dtypes = (*BaseOptimizer._state_dtypes, *_codes.DTYPES)
 
     def __init__(
         self,
@@ -45,7 +49,8 @@ class Optimizer(BaseOptimizer):
     ) -> None:
         require_rule(type(self).__name__, rule)
         self._rule = rule
-        self._masks: dict[str, list[float]] = {}
+        # Each parameter's value in each mask, and each of its labels.
+        self._masks: dict[str, list[Any]] = {}
         self._study_rule()
         super().__init__(
             params,
@@ -58,11 +63,13 @@ class Optimizer(BaseOptimizer):
         )
         self.param_groups[0]["has_stepped"] = False
         self._complete_groups()
-        self._mask_values()
+        self._lay_out(self._plain)
 
     def _study_rule(self) -> None:
         self._plain = self._rule._program(Usage(has_groups=True))
         self._settings = GroupSettings(type(self).__name__, self._rule, self._plain)
+        self._layouts: dict[Usage, list[Member]] = {}
+        self._needs_layouts = any(x.kind in ("extent", "choice") for x in self._plain.inputs)
         roles = {entry.role for entry in self._plain.state}
         self._accumulates, self._averages = "accumulator" in roles, "weights" in roles
         if self._accumulates:
@@ -84,6 +91,7 @@ class Optimizer(BaseOptimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._list_parameters()
+        self._layouts = {}
         # load_state_dict comes here too, with only the state and the groups.
         if "_rule" in state:
             self._study_rule()
@@ -109,12 +117,16 @@ class Optimizer(BaseOptimizer):
             if param_group.setdefault(key, shared) != shared:
                 raise self._refusal(f"a group cannot set '{key}'; all groups take one step")
         super().add_param_group(param_group)
-        # There are no masks until the constructor has added all of its groups.
-        if self._masks:
+        # Masks and labels fit only once the constructor has added all of its groups.
+        if "has_stepped" in self.param_groups[0]:
+            self._layouts.clear()
             try:
-                self._mask_values()
+                self._lay_out(self._plain)
             except ArgumentError:
                 self.param_groups.pop()
+                self._masks = {
+                    name: x[: len(self._parameters())] for name, x in self._masks.items()
+                }
                 raise
         self._list_parameters()
 
@@ -183,6 +195,7 @@ class Optimizer(BaseOptimizer):
             has_groups=True,
             keeps_idle_state=self._settings.raises_momentum(groups),
             has_master_weights=any(group.get("master_weights") for group in groups),
+            has_coded_state=any(group["state_dtype"] in _codes.DTYPES for group in groups),
         )
 
     def _parameters(self) -> list[torch.Tensor]:
@@ -191,36 +204,76 @@ class Optimizer(BaseOptimizer):
     def _device(self) -> torch.device:
         return next((parameter.device for parameter in self._parameters()), torch.device("cpu"))
 
-    def _mask_values(self) -> dict[str, list[float]]:
-        parameters = self._parameters()
-        for name, kind, _, mask, *_ in self._plain.inputs:
-            if kind != "mask" or len(self._masks.get(name, ())) == len(parameters):
+    def _mask_values(self) -> dict[str, list[Any]]:
+        caller, parameters = type(self).__name__, self._parameters()
+        for name, kind, _, given, *_ in self._plain.inputs:
+            if kind not in ("mask", "labels") or len(self._masks.get(name, ())) == len(parameters):
                 continue
-            flags = mask(parameters) if callable(mask) else mask
+            if kind == "labels":
+                self._masks[name] = [given.label(caller, x) for x in self._labels(given)]
+                continue
+            flags = given(parameters) if callable(given) else given
             if not isinstance(flags, list | tuple) or len(flags) != len(parameters):
                 raise self._refusal(
                     f"argument 'mask' must give a list of {len(parameters)} bools, one for each "
                     "parameter"
                 )
-            self._masks[name] = [mask_value(type(self).__name__, flag) for flag in flags]
+            self._masks[name] = [mask_value(caller, flag) for flag in flags]
         return self._masks
+
+    def _labels(self, labels: Labels) -> list[Any]:
+        parameters = self._parameters()
+        values = labels.given(parameters) if callable(labels.given) else labels.given
+        if isinstance(values, str) or is_dimension_numbers(values):
+            return [values] * len(parameters)
+        if not isinstance(values, list | tuple) or len(values) != len(parameters):
+            raise self._refusal(
+                f"argument '{labels.argument}' must give a list of {len(parameters)}, one for each "
+                "parameter"
+            )
+        return list(values)
+
+    def _labels_at(self, place: int) -> dict[str, Label]:
+        names = (x.name for x in self._plain.inputs if x.kind == "labels")
+        return {name: self._masks[name][place] for name in names}
+
+    def _lay_out(self, program: Program) -> list[Member]:
+        """It refuses a parameter that the rule cannot take."""
+        self._mask_values()
+        pairs = [(p, group) for group in self.param_groups for p in group["params"]]
+        return [
+            _rule_state.lay_out(program, p, group, self._labels_at(place))
+            for place, (p, group) in enumerate(pairs)
+        ]
+
+    def _layouts_at(self, usage: Usage, places: list[int]) -> list[Member]:
+        if usage not in self._layouts:
+            self._layouts[usage] = self._lay_out(self._rule._program(usage))
+        layouts = self._layouts[usage]
+        return [layouts[place] for place in places]
 
     def _start_state(self, usage: Usage) -> None:
         """Until the first step, the parameters may still be loaded, moved or cast."""
         shared, program = self.param_groups[0], self._rule._program(usage)
         is_fresh = not shared["has_stepped"]
-        own = _rule_state.of_members(program)
+        self._layouts.clear()
+        members = iter(self._lay_out(program))
         for group in self.param_groups:
-            for parameter in group["params"]:
+            for parameter, member in zip(group["params"], members, strict=False):
                 state = self.state[parameter]
                 if is_fresh:
                     state.clear()
-                missing = [entry for entry in own if entry.name not in state]
+                missing = [
+                    entry
+                    for entry in _rule_state.of_members(program)
+                    if entry.name not in state
+                    and (not entry.is_optional or entry.name in member.state)
+                ]
                 if missing and (state or parameter.requires_grad or parameter.grad is not None):
                     self._check_first_step(parameter)
                     for entry in missing:
                         state[entry.name] = _rule_state.start(
-                            entry, parameter, group["state_dtype"], None if is_fresh else shared
+                            entry, parameter, member, None if is_fresh else shared
                         )
                 if group.get("master_weights") and parameter.requires_grad:
                     self._masters([parameter], [state])
@@ -230,16 +283,21 @@ class Optimizer(BaseOptimizer):
             if entry.shape == "scalar" and (is_fresh or entry.name not in shared):
                 shared[entry.name] = _rule_state.scalar(entry, device)
 
-    def _state_lists(self, usage: Usage, parameters: list[torch.Tensor]) -> tuple[Usage, Arguments]:
+    def _state_lists(
+        self, usage: Usage, places: list[int], parameters: list[torch.Tensor]
+    ) -> tuple[Usage, Arguments]:
         """The state as the kernel takes it, and the usage that its dtypes call for."""
         shared, states = self.param_groups[0], self._states_of(parameters)
         device, program = parameters[0].device, self._rule._program(usage)
 
         def lists() -> tuple[Usage, Arguments]:
-            arguments: Arguments = {
-                entry.name: [state[entry.name] for state in states]
-                for entry in _rule_state.of_members(program)
-            }
+            arguments: Arguments = {}
+            for name, *_, is_optional in _rule_state.of_members(program):
+                if is_optional:
+                    pairs = zip(states, self._layouts_at(usage, places), strict=True)
+                    arguments[name] = [own[name] if name in x.state else None for own, x in pairs]
+                else:
+                    arguments[name] = [state[name] for state in states]
             full = _for_dtypes(
                 usage, parameters, [arguments.get(x.name, []) for x in program.tensors]
             )
@@ -261,7 +319,12 @@ class Optimizer(BaseOptimizer):
     def _inputs(self, usage: Usage, places: list[int], device: torch.device) -> Arguments:
         shared, masks = self.param_groups[0], self._mask_values()
         inputs: Arguments = {}
+        layouts = self._layouts_at(usage, places) if self._needs_layouts else []
         for name, kind, setting, value, counter, *_ in self._plain.inputs:
+            if kind == "labels":
+                continue
+            if kind in ("extent", "choice"):
+                value = [member.argument(name) for member in layouts]
             if kind == "schedule":
                 # A schedule that says `count += 1` must not advance the state.
                 rate = value(shared[counter].clone())
@@ -340,7 +403,7 @@ class Optimizer(BaseOptimizer):
             return
         parameters = call["p"]
         device = parameters[0].device
-        usage, state = self._state_lists(self._usage(self.param_groups), parameters)
+        usage, state = self._state_lists(self._usage(self.param_groups), places, parameters)
         call |= state | self._inputs(usage, places, device)
         call |= {name: scalar_on(device, value) for name, value in self._loss_scaling().items()}
         call |= self._noise(shared, places)
@@ -349,7 +412,7 @@ class Optimizer(BaseOptimizer):
         left_out = [] if len(places) == len(self.state) else self._states_left_out(parameters)
         with _rule_state.counting_missed_steps(self._plain, shared, left_out):
             if _shards.any_sharded(parameters):
-                self._update_shards(usage, call)
+                self._update_shards(usage._replace(is_sharded=True), places, call)
             else:
                 self._rule._program(usage).stages[0].kernel(**call)
         shared["has_stepped"] = True
@@ -367,26 +430,44 @@ class Optimizer(BaseOptimizer):
         given = set(map(id, members))
         return [state for p, state in self.state.items() if state and id(p) not in given]
 
-    def _update_shards(self, usage: Usage, call: Arguments) -> None:
-        program, parameters = self._rule._program(usage._replace(is_sharded=True)), call["p"]
+    def _update_shards(self, usage: Usage, places: list[int], call: Arguments) -> None:
+        program, parameters = self._rule._program(usage), call["p"]
+        has_lines = any(name.endswith("_rows") for name in program.partials)
+        if has_lines and not all(map(_shards.is_one_range, parameters)):
+            raise self._refusal(
+                "this rule sums rows and columns, so a DTensor must be sharded on its first axis "
+                "alone"
+            )
         call = _shards.localized(call)
         if "offset" in program.stages[-1].parameters:
             call["offset"] = _shards.offsets(parameters)
         if program.sums:
             team = _shards.Team(type(self).__name__, parameters)
             shares = team.shares(parameters)
-        for index, count in enumerate(program.sums):
-            totals = torch.empty(count, dtype=_element(usage), device=parameters[0].device)
-            call[f"totals{index + 1}"] = totals
-            program.stages[index].kernel(**call, share=shares)
-            team.add_up(totals)
+        for number, count in enumerate(program.sums, 1):
+            names = [name for name, own in program.partials.items() if own == number]
+            lengths = [x.partials[name] for name in names for x in self._layouts_at(usage, places)]
+            sums = torch.empty(
+                count + sum(lengths), dtype=_element(usage), device=parameters[0].device
+            )
+            totals, *parts = sums.split([count, *lengths])
+            if count:
+                call[f"totals{number}"] = totals
+            for index, name in enumerate(names):
+                call[name] = parts[index * len(places) : (index + 1) * len(places)]
+            program.stages[number - 1].kernel(**call, share=shares)
+            team.add_up(sums)
         program.stages[-1].kernel(**call)
 
     def state_dict(self) -> dict[str, Any]:
-        """As torch's. Before the first step it shows the state as it would start."""
+        """As torch's, with 8-bit moments in bfloat16. A new one shows how the state would start."""
         if not self._shared()["has_stepped"]:
             self._start_state(self._usage(self.param_groups))
-        return super().state_dict()
+        checkpoint = super().state_dict()
+        if self._usage(self.param_groups).has_coded_state:
+            states = checkpoint["state"]
+            checkpoint["state"] = {key: _rule_state.saved_form(own) for key, own in states.items()}
+        return checkpoint
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
@@ -432,14 +513,19 @@ class Optimizer(BaseOptimizer):
             raise self._refusal(f"the checkpoint also has '{name}'; another rule saved it")
 
     def _restored(self, where: str, saved: State, parameter: torch.Tensor, group: Group) -> State:
-        fullest = self._rule._program(Usage(has_groups=True, keeps_idle_state=True))
-        return _rule_state.restored(where, saved, parameter, group, self._plain, fullest)
+        usage = Usage(has_groups=True, keeps_idle_state=True, has_coded_state=True)
+        labels: dict[str, Label] = {}
+        if self._mask_values():
+            labels = self._labels_at([*map(id, self._parameters())].index(id(parameter)))
+        fullest = self._rule._program(usage)
+        needed, known = (
+            _rule_state.lay_out(x, parameter, group, labels) for x in (self._plain, fullest)
+        )
+        return _rule_state.restored(where, saved, parameter, group, needed, (fullest, known))
 
 
-def _for_dtypes(
-    usage: Usage, parameters: list[torch.Tensor], state: list[list[torch.Tensor]]
-) -> Usage:
-    dtypes = {tensor.dtype for tensors in state for tensor in tensors}
+def _for_dtypes(usage: Usage, parameters: list[torch.Tensor], state: list[list[Any]]) -> Usage:
+    dtypes = {tensor.dtype for tensors in state for tensor in tensors if tensor is not None}
     is_wide = torch.float64 in dtypes or torch.float64 in {p.dtype for p in parameters}
     return usage._replace(is_wide=is_wide, has_narrow_state=not dtypes.isdisjoint(_NARROW))
 

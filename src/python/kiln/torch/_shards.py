@@ -19,6 +19,19 @@ def is_sharded(tensor: object) -> bool:
     return type(tensor) is _dtensor()
 
 
+def local_size(tensor: Any) -> int:
+    return int((tensor.to_local() if is_sharded(tensor) else tensor).numel())
+
+
+def is_one_range(tensor: Any) -> bool:
+    """Whether this rank's elements are neighbours in the whole, as FSDP2's are."""
+    placements = tensor.placements if is_sharded(tensor) else ()
+    return all(
+        how.is_replicate() or (type(how).__name__, getattr(how, "dim", None)) == ("Shard", 0)
+        for how in placements
+    )
+
+
 def any_sharded(tensors: list[torch.Tensor]) -> bool:
     dtensor = _dtensor()
     return dtensor is not None and dtensor in set(map(type, tensors))
