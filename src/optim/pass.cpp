@@ -354,7 +354,7 @@ void write_sums(const Layout& layout, int pass, detail::CodeWriter& out) {
 
 /// As a function of the step's number.
 std::string coefficients_of(const Node& node) {
-  std::string chosen = "fn(step) => {a = 0.0, b = 0.0, c = 0.0}";
+  std::string chosen = "no_steps()";
   for (std::size_t i = 0; i < node.coefficients.size(); i += 3) {
     chosen = fmt::format("with_step({}, {:.17e}, {:.17e}, {:.17e},\n    {})", i / 3,
                          node.coefficients[i], node.coefficients[i + 1], node.coefficients[i + 2],
@@ -373,13 +373,13 @@ void write_results(const Layout& layout, int pass, detail::CodeWriter& out) {
                                          part->name_of("v_row"), part->name_of("v_col")});
     } else {
       arguments.insert(arguments.end(),
-                       {sum->name + "_terms", std::to_string(part->node->coefficients.size() / 3),
+                       {sum->name + "_terms", layout.usage.has_narrow_state ? "bf16(0)" : "f32(0)", std::to_string(part->node->coefficients.size() / 3),
                         coefficients_of(*part->node)});
     }
     arguments.push_back(settings_of(layout, *part));
     for (const std::string& field : state_fields(layout, *part)) arguments.push_back(field);
     out.line("let {} = {}", sum->name,
-             call(sum->extent == Extent::factor ? "factors" : "orthogonalized", arguments));
+             call(sum->extent == Extent::factor ? "factors" : "orthogonal", arguments));
   }
 }
 
