@@ -34,6 +34,7 @@ PROGRAMS = [
     "transformers_step.py",
     "kv_cache.py",
     "jax_attention.py",
+    "jax_optimizers.py",
 ]
 
 

@@ -93,12 +93,34 @@ nb::tuple composition_of(const HeldNode& rule, const nb::dict& usage) {
   return nb::make_tuple(kernels, state, inputs, sums, group);
 }
 
+/// The fields of kiln.jax's Part.
+nb::tuple fields_of(const optim::Layout& layout, const optim::Part& part) {
+  using enum optim::State::Role;
+  nb::list needed;
+  nb::list spare;
+  nb::list inner;
+  for (std::size_t i = part.first_state; i < part.end_state; ++i) {
+    const optim::State& state = layout.state[i];
+    (state.role == report || state.role == noise_count ? spare : needed)
+        .append(state.name.substr(part.id.size() + 1));
+  }
+  if (!part.idle_state.empty()) spare.append(part.idle_state);
+  for (const optim::Part& one : part.inner) inner.append(fields_of(layout, one));
+  return nb::make_tuple(part.id, needed, spare, inner);
+}
+
+nb::tuple nesting_of(const HeldNode& rule) {
+  const optim::Layout layout = optim::lay_out(*rule.node, {.has_narrow_state = true});
+  return fields_of(layout, layout.root);
+}
+
 }  // namespace
 
 void define_rules(nb::module_& core) {
   const nb::class_<HeldNode> node(core, "Node");
   core.def("make_node", node_from);
   core.def("compose", composition_of);
+  core.def("nesting", nesting_of);
 }
 
 }  // namespace kiln::python

@@ -54,6 +54,16 @@ def pruned(name: str, tree: Any, like: Any) -> Any:
     return beside(name, lambda leaf, other: None if leaf is None else other, like, tree)
 
 
+def replaced(name: str, new: Any, tree: Any) -> Any:
+    """`tree`, with each leaf that `new` has in place of its own, and in the dtype of its own."""
+    return beside(
+        name,
+        lambda leaf, old: old if leaf is None else leaf.astype(jnp.result_type(old)),
+        new,
+        tree,
+    )
+
+
 def as_float(leaf: Any) -> Any:
     """Integers take part as numbers, as they do in optax."""
     array = jnp.asarray(leaf)

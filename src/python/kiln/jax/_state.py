@@ -1,100 +1,212 @@
-"""A rule's state under JAX.
+"""A rule's state under JAX, and how a saved one is put into it.
 
 It is a dict with src/optim/layout.hpp's names. Each value is a scalar, or a tree like the
 parameters. An empty entry names the format's version, so that restoring another one fails.
+Those names are also its paths as a pytree, by which orbax stores it, so they never change.
 """
+
+from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable
+import json
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from kiln.jax import _leaves
-from kiln.jax._shards import Arrays
-from kiln.optim._rule import DTYPES, Rule, State, Usage, float_dtype
+from kiln._errors import ArgumentError
+from kiln.jax._nesting import Mismatch, Part, children, from_optax, key_names
 
 VERSION = "kiln_version_1"
-PLAIN = Usage(gives_updates=True)
+_Layout = tuple[Part, tuple[str, ...]]
 
 
-class MigratingState(dict[str, Any]):
-    """State of which flax also restores 0.1's form, with no count for noise and with float16."""
+# Pickles name this class and Part.
+class RuleState(dict[str, Any]):
+    def __init__(self, nesting: Part, entries: Any) -> None:
+        super().__init__(entries)
+        self.nesting = nesting
+        _tell_flax()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RuleState, (self.nesting, dict(self))
+
+    def uses(self) -> Iterator[tuple[str | None, str, str]]:
+        """Each entry's rule, its name in optax and its own. A name's first use gives no rule."""
+        seen = set()
+        for part in self.nesting.walk():
+            for field, name in part.names().items():
+                if name in self:
+                    yield part.id if field in seen else None, field, name
+                    seen.add(field)
 
 
-def _flatten(state: MigratingState) -> tuple[list[tuple[Any, Any]], tuple[str, ...]]:
+class _OptaxNames(dict[str, Any]):
+    """Shows a state's entries under optax's names, and holds no leaf.
+
+    It stands in for the empty entry while the state is flattened. optax.tree.get searches each dict
+    on its way down, and so finds "mu" here. optax.tree.set puts a plain dict in its place, from
+    which `_unflatten` takes the new values.
+    """
+
+    def __init__(self, state: RuleState | None) -> None:
+        self._state = state
+
+    @functools.cached_property
+    def _shown(self) -> dict[str, Any]:
+        shown: dict[str, Any] = {}
+        if self._state is not None:
+            for rule, field, name in self._state.uses():
+                (shown.setdefault(rule, {}) if rule else shown)[field] = self._state[name]
+        return shown
+
+    def __contains__(self, field: object) -> bool:
+        return field in self._shown
+
+    def __getitem__(self, field: str) -> Any:
+        return self._shown[field]
+
+    def items(self) -> Any:
+        return self._shown.items()
+
+
+def _flatten(state: RuleState) -> tuple[list[Any], _Layout]:
     names = tuple(sorted(state))
-    return [(jax.tree_util.DictKey(name), state[name]) for name in names], names
+    values = [state[name] for name in names]
+    # orbax maps the empty entry to objects of its own, which must stay.
+    if type(state.get(VERSION)) is tuple and not state[VERSION]:
+        values[names.index(VERSION)] = _OptaxNames(state)
+    return values, (state.nesting, names)
 
 
+def _flatten_with_keys(state: RuleState) -> tuple[list[tuple[Any, Any]], _Layout]:
+    values, layout = _flatten(state)
+    return list(zip(map(jax.tree_util.DictKey, layout[1]), values, strict=True)), layout
+
+
+def _unflatten(layout: _Layout, values: Iterable[Any]) -> RuleState:
+    state = RuleState(layout[0], zip(layout[1], values, strict=True))
+    shown = state.get(VERSION)
+    if type(shown) is dict and shown:
+        for rule, field, name in state.uses():
+            state[name] = (shown[rule] if rule else shown)[field]
+    if isinstance(shown, dict):
+        state[VERSION] = ()
+    return state
+
+
+def _read_layout(text: bytes) -> _Layout:
+    nesting, names = json.loads(bytes(text))
+    return Part.of(nesting), tuple(names)
+
+
+jax.tree_util.register_pytree_with_keys(RuleState, _flatten_with_keys, _unflatten, _flatten)
 jax.tree_util.register_pytree_with_keys(
-    MigratingState, _flatten, lambda names, values: MigratingState(zip(names, values, strict=True))
+    _OptaxNames, lambda _: ((), None), lambda *_: _OptaxNames(None)
 )
+jax.export.register_pytree_node_serialization(
+    RuleState,
+    serialized_name="kiln.jax.RuleState",
+    serialize_auxdata=lambda layout: json.dumps(layout).encode(),
+    deserialize_auxdata=_read_layout,
+)
+jax.export.register_pytree_node_serialization(
+    _OptaxNames,
+    serialized_name="kiln.jax.OptaxNames",
+    serialize_auxdata=lambda _: b"",
+    deserialize_auxdata=lambda _: None,
+)
+
+
+def _fitted(name: str, fresh: Any, saved: Any, keeps_dtypes: bool) -> Any:
+    """The leaves of `saved`, in the containers of `fresh`."""
+    leaves = {key_names(path): leaf for path, leaf in jax.tree.leaves_with_path(saved)}
+
+    def take(path: tuple[Any, ...], like: Any) -> Any:
+        where = name + jax.tree_util.keystr(path)
+        leaf = leaves.pop(key_names(path), None)
+        if leaf is None:
+            raise Mismatch(f"it has no '{where}'")
+        leaf = leaf if hasattr(leaf, "dtype") else np.asarray(leaf, like.dtype)
+        # 0.1 kept the state of float16 parameters in float16.
+        if keeps_dtypes and leaf.dtype != jnp.float16:
+            return leaf
+        if not keeps_dtypes and leaf.shape != like.shape:
+            raise Mismatch(f"'{where}' has shape {leaf.shape}, but must have {like.shape}")
+        return leaf.astype(like.dtype)
+
+    tree = jax.tree.map_with_path(take, fresh)
+    if leaves:
+        raise Mismatch(f"its '{name}' has a leaf at '{'/'.join(min(leaves))}', but no parameter is")
+    return tree
+
+
+def is_ours(saved: Any) -> bool:
+    return isinstance(saved, dict) and any(str(x).startswith("kiln_version_") for x in saved)
+
+
+def _entries(nesting: Part, saved: Any) -> dict[str, Any]:
+    if not is_ours(saved):
+        return from_optax(nesting, saved)
+    if VERSION not in saved:
+        version = next(name for name in saved if name.startswith("kiln_version_"))
+        raise Mismatch(f"its format is {version}, and this release reads {VERSION}")
+    for part in nesting.walk():
+        for name in map(part.names().get, part.needed):
+            if name not in saved:
+                raise Mismatch(f"it has no '{name}'")
+    return dict(saved)
+
+
+def loaded(
+    caller: str, fresh: RuleState, saved: Any, read: Callable[[Any, Any], Any] = lambda _, x: x
+) -> RuleState:
+    """An entry that `saved` need not have stays as it is in `fresh`. `read` rebuilds a tree."""
+    state = RuleState(fresh.nesting, fresh)
+    try:
+        for name, value in _entries(fresh.nesting, saved).items():
+            if name in fresh and name != VERSION:
+                state[name] = _fitted(name, fresh[name], read(fresh[name], value), is_ours(saved))
+    except Mismatch as mismatch:
+        problem = str(mismatch)
+    else:
+        return state
+    raise ArgumentError(
+        f"{caller}: this rule's state is a dict of {sorted(fresh)}, or optax's state of the same "
+        f"nesting, but the one given does not fit: {problem}"
+    )
+
+
+def restore(target: Any, saved: Any) -> Any:
+    """`target` with the values of `saved`, in which a rule's state may be optax's or Kiln's.
+
+    `target` is a new state from `init`, or any tree that holds one. `saved` has the same paths
+    around that state. It may be the dicts and lists that orbax or msgpack gives without a target.
+    """
+
+    def take(path: tuple[Any, ...], fresh: Any) -> Any:
+        node = saved
+        for name in key_names(path):
+            if name not in children(node):
+                where = jax.tree_util.keystr(path)
+                raise ArgumentError(f"restore: argument 'saved' has nothing for 'target{where}'")
+            node = children(node)[name]
+        return loaded("restore", fresh, node) if isinstance(fresh, RuleState) else node
+
+    return jax.tree.map_with_path(take, target, is_leaf=lambda node: isinstance(node, RuleState))
 
 
 @functools.cache
 def _tell_flax() -> None:
-    with contextlib.suppress(ImportError):
+    # A flax that does not import, as beside too new a JAX, must not stop those who never use it.
+    with contextlib.suppress(ImportError, AttributeError):
         from flax import serialization
 
-        def widened(fresh: Any, saved: Any) -> Any:
-            return saved.astype(fresh.dtype) if saved.dtype == jnp.float16 else saved
-
-        def restore(fresh: MigratingState, saved: Arrays) -> MigratingState:
-            counts = {name: x for name, x in fresh.items() if name.endswith("_count")}
-            state = serialization.from_state_dict(dict(fresh), counts | saved)
-            return MigratingState(jax.tree.map(widened, dict(fresh), state))
-
         serialization.register_serialization_state(  # type: ignore[no-untyped-call]
-            MigratingState, lambda state: serialization.to_state_dict(dict(state)), restore
+            RuleState,
+            lambda state: serialization.to_state_dict(dict(state)),
+            functools.partial(loaded, "from_state_dict", read=serialization.from_state_dict),
         )
-
-
-def usage_for(inputs: Iterable[Any], state: Iterable[Any]) -> Usage:
-    """The dtypes of the arrays decide the arithmetic and the rounding."""
-    sizes = {array.dtype.itemsize for array in state}
-    is_wide = 8 in sizes or any(array.dtype.itemsize == 8 for array in inputs)
-    return PLAIN._replace(is_wide=is_wide, has_narrow_state=2 in sizes)
-
-
-def _start(entry: State, option: str, parameter: Any) -> Any:
-    parameter = _leaves.as_float(parameter)
-    name = DTYPES[entry.dtype_for(float_dtype("transform", "params", parameter.dtype), option)]
-    start = jnp.array if entry.role == "weights" else jnp.zeros_like
-    return start(parameter, dtype=jax.dtypes.canonicalize_dtype(name))
-
-
-def initial(rule: Rule, option: str, params: Any) -> Arrays:
-    """`option` is Kiln's name for `state_dtype`, or empty."""
-    params = _leaves.numeric(params)
-    members = _leaves.members("params", params, params)
-    state: Arrays = {
-        entry.name: jax.tree.map(functools.partial(_start, entry, option), params)
-        for entry in rule._program(PLAIN).tensors
-    }
-    migrates = bool(state) and any(member.dtype == jnp.float16 for member in members)
-    for entry in rule._program(usage_for(members, jax.tree.leaves(state))).state:
-        if entry.shape == "scalar":
-            state[entry.name] = jnp.asarray(entry.initial, DTYPES[entry.dtype])
-            migrates |= entry.role == "noise_count"
-    state[VERSION] = ()
-    if not migrates:
-        return state
-    _tell_flax()
-    return MigratingState(state)
-
-
-def checked(rule: Rule, state: Any) -> Arrays:
-    """`state`, or a stand-in for the None that a rule without state may be given."""
-    entries = rule._program(PLAIN._replace(has_narrow_state=True)).state
-    is_empty = not jax.tree.leaves(state)
-    if is_empty and all(entry.role == "report" for entry in entries):
-        return {entry.name: jnp.zeros((), jnp.float32) for entry in entries}
-    names = sorted([VERSION, *(entry.name for entry in entries if entry.role != "noise_count")])
-    counts = {entry.name for entry in entries if entry.role == "noise_count"}
-    if not isinstance(state, dict) or sorted(state.keys() - counts) != names:
-        got = sorted(state) if isinstance(state, dict) else f"a {type(state).__name__}"
-        raise _leaves.refusal(f"this rule's state is a dict of {names}, but got {got}")
-    return state

@@ -1,0 +1,168 @@
+"""The step that updates JAX's parameters in place, and how it rounds them."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+from helpers import refused
+from jax_helpers import jax, jnp, on_device
+from jax_rules import (
+    PEER,
+    SEEDS,
+    Nesting,
+    arrays,
+    assert_close,
+    assert_same,
+    optax,
+    resume,
+    stepper,
+    train,
+    whole_chain,
+)
+
+import kiln.torch
+from kiln import optim
+from kiln.jax import transform
+
+pytestmark = pytest.mark.usefixtures(on_device.__name__)
+BF16 = jnp.bfloat16
+
+
+def stepped(tx, params, gradients):
+    params = jax.tree.map(jnp.array, params)
+    return resume(jax.jit(tx.step, donate_argnums=(0, 2)), params, tx.init(params), gradients)
+
+
+def from_torch(rule, params, gradients, **options):
+    def tensor(array):
+        return torch.tensor(np.float32(array)).to(getattr(torch, array.dtype.name))
+
+    weights = list(map(tensor, params))
+    optimizer = kiln.torch.Optimizer(weights, rule, **options)
+    for gradient in gradients:
+        for weight, one in zip(weights, gradient, strict=True):
+            weight.grad = tensor(one)
+        optimizer.step()
+    return [x.float().numpy().astype(p.dtype) for x, p in zip(weights, params, strict=True)]
+
+
+@pytest.mark.parametrize("seed", SEEDS[:4])
+def test_a_random_nesting_follows_optax_in_place(seed):
+    gradients = [arrays(100 + step) for step in range(12)]
+    ours, theirs = (Nesting(library, 50 + seed).rule(depth=3) for library in (optim, PEER))
+    expected, _ = train(theirs, arrays(0), gradients)
+    assert np.abs(expected[0] - arrays(0)[0]).max() > 1e-3
+    assert_close(stepped(transform(ours), arrays(0), gradients)[0], expected)
+
+
+def test_a_training_step_writes_donated_arrays_where_they_lie_and_copies_none():
+    tx = transform(whole_chain(optim))
+
+    def loss(params, x):
+        return jnp.square(jnp.tanh(x @ params["in"]) @ params["out"]).mean()
+
+    def step(params, x, state):
+        return tx.step(params, jax.grad(loss)(params, x), state)
+
+    def addresses(tree):
+        return [x.unsafe_buffer_pointer() for x in jax.tree.leaves(tree) if x.ndim > 0]
+
+    weight, x = arrays(0)[0], jnp.ones((5, 34))
+    params = {"in": jnp.array(weight) / 8, "out": jnp.array(weight.T[:, :20]) / 8}
+    state = jax.block_until_ready(tx.init(params))
+    compiled = jax.jit(step, donate_argnums=(0, 2)).lower(params, x, state).compile()
+    assert not re.findall(r"f32\[(?:34,66|66,20)\]\S* copy\(", compiled.as_text())
+    before, start = addresses((params, state)), float(loss(params, x))
+    params, state = resume(compiled, params, state, [x] * 4)
+    assert addresses((params, state)) == before
+    assert loss(params, x) != start
+
+
+def test_arrays_that_are_not_donated_keep_their_values_and_may_be_shared():
+    tx, shared = transform(optim.adam(0.25)), jnp.ones(3)
+
+    def first(weight):
+        return tx.step([weight, weight], [weight, weight], tx.init([weight, weight]))[0]
+
+    for step in (first, jax.jit(first)):
+        assert_close(step(shared), [np.full(3, 0.75)] * 2, 1e-6)
+        assert shared.tolist() == [1, 1, 1]
+    assert_close(jax.jit(first, donate_argnums=0)(shared), [np.full(3, 0.75)] * 2, 1e-6)
+
+
+def test_leaves_keep_their_dtypes_and_those_without_a_gradient_their_values():
+    params = {"w": jnp.ones(2, BF16), "frozen": jnp.ones(2), "n": jnp.arange(2), "f": abs, "x": 2.0}
+    grads = {"w": jnp.ones(2), "frozen": None, "n": jnp.int32([2, 4]), "f": None, "x": 1.0}
+    tx = transform(optim.sgd(0.5, 0.5))
+    after, _ = tx.step(params, grads, tx.init(params))
+    assert after.pop("f") is abs
+    assert after.pop("frozen") is params["frozen"]
+    expected = {"w": jnp.full(2, 0.5, BF16), "n": jnp.int32([-1, -1]), "x": jnp.float32(1.5)}
+    assert_same(after, expected)
+    assert tx.step(params, dict.fromkeys(params), tx.init(params))[0]["w"] is params["w"]
+
+
+def test_a_step_runs_in_a_scan_and_the_transformation_is_a_pytree():
+    tx = jax.tree.map(lambda function: function, transform(optim.adam(0.25)))
+    start = jnp.ones(3), tx.init(jnp.ones(3))
+    ends, _ = jax.lax.scan(lambda x, g: (tx.step(x[0], g, x[1]), None), start, jnp.ones((4, 3)))
+    assert_close(ends[0], np.zeros(3), 1e-6)
+
+
+NOISY = optim.adamw(2e-4, weight_decay=0)
+
+
+def test_stochastic_rounding_keeps_the_steps_that_the_nearest_value_loses():
+    params = [jnp.ones(4096, BF16)]
+    gradients = [params] * 200
+    assert_same(stepped(transform(NOISY), params, gradients)[0], params)
+    runs = [
+        stepped(transform(NOISY, stochastic_rounding=True, seed=seed), params, gradients)[0][0]
+        for seed in (0, 2**64 - 1)
+    ]
+    for weights in runs:
+        assert np.float32(weights).mean() == pytest.approx(1 - 200 * 2e-4, abs=1e-3)
+    assert (runs[0] != runs[1]).any()
+
+
+def test_stochastic_rounding_gives_the_bits_of_torch_in_place_and_through_updates():
+    params, gradients = arrays(0, BF16), [arrays(step, BF16) for step in range(1, 7)]
+    options = {"stochastic_rounding": True, "seed": 7}
+    expected = from_torch(NOISY, params, gradients, **options)
+    assert (expected[0] != params[0]).mean() > 0.05
+    for run in (stepped, train):
+        assert_same(run(transform(NOISY, **options), params, gradients)[0], expected)
+
+
+@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+def test_sharded_parameters_are_stepped_where_they_lie(axis_type, device):
+    if len(jax.devices(device)) < 2 or jax.default_backend() != jax.devices(device)[0].platform:
+        pytest.skip("it needs two of JAX's default devices")
+    mesh = jax.make_mesh((2,), ("x",), (getattr(jax.sharding.AxisType, axis_type),))
+    shardings = [jax.NamedSharding(mesh, jax.P(*spec)) for spec in ((None, "x"), (), ())]
+    gradients = [arrays(step) for step in range(1, 7)]
+    expected, _ = train(whole_chain(PEER), arrays(0), gradients)
+
+    tx = transform(whole_chain(optim))
+    params, *gradients = (jax.device_put(tree, shardings) for tree in [arrays(0), *gradients])
+    params, state = stepped(tx, params, gradients)
+    assert_close(params, expected)
+    assert params[0].addressable_shards[0].data.shape == (34, 33)
+    step = jax.jit(tx.step, donate_argnums=(0, 2))
+    program = step.lower(params, gradients[0], state).compile().as_text()
+    assert not re.findall(r"all-gather|f32\[34,33\]\S* copy\(", program)
+
+
+def test_a_step_that_does_not_fit_is_refused_by_name():
+    tx, params = transform(optim.lion(1)), {"w": jnp.ones(3)}
+    state = tx.init(params)
+    with refused("'params['w']' has shape (2,), but must have (3,)"):
+        tx.step({"w": jnp.ones(2)}, params, state)
+    with refused("this rule's state is a dict of"):
+        tx.step(params, state, params)
+    with refused("this would add the gradients to the parameters"):
+        transform(optim.clip_by_global_norm(1)).step(params, params, None)
+    for seed in (-1, 2**64, 0.5):
+        with refused("argument 'seed' must be an integer in [0, 2^64)"):
+            transform(optim.lion(1), seed=seed)
