@@ -16,14 +16,13 @@ from jax_rules import (
     assert_same,
     optax,
     resume,
-    stepper,
     train,
     whole_chain,
 )
 
 import kiln.torch
 from kiln import optim
-from kiln.jax import transform
+from kiln.jax import restore, transform
 
 pytestmark = pytest.mark.usefixtures(on_device.__name__)
 BF16 = jnp.bfloat16
@@ -135,23 +134,102 @@ def test_stochastic_rounding_gives_the_bits_of_torch_in_place_and_through_update
         assert_same(run(transform(NOISY, **options), params, gradients)[0], expected)
 
 
+MASTERED = transform(whole_chain(optim), master_weights=True, state_dtype="float32")
+
+
+def mixed(seed):
+    return [x.astype(dtype) for x, dtype in zip(arrays(seed), (BF16, "f2", "f4"), strict=True)]
+
+
+def wide(tree):
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), tree)
+
+
+def test_masters_have_the_bits_of_a_float32_run():
+    params, gradients = mixed(0), [mixed(step) for step in range(1, 9)]
+    exact, exact_state = stepped(transform(whole_chain(optim)), wide(params), wide(gradients))
+    weights, state = stepped(MASTERED, params, gradients)
+    assert [x if x is None else x.dtype for x in state["master"]] == ["int16", "float32", None]
+    assert_same(MASTERED.master_weights(weights, (state,)), exact)
+    assert_same(weights, [x.astype(p.dtype) for x, p in zip(exact, params, strict=True)])
+    average = optim.schedule_free_eval_params(exact_state, exact)
+    assert_same(
+        optim.schedule_free_eval_params(state, weights),
+        [x.astype(p.dtype) for x, p in zip(average, params, strict=True)],
+    )
+
+
+def test_bf16_weights_with_masters_follow_optax_in_float32_at_a_fine_tuning_rate():
+    params, gradients = arrays(0, BF16), [arrays(1, BF16)] * 300
+    expected, _ = train(optax.adamw(2e-5), wide(params), wide(gradients))
+    move = np.abs(expected[0] - wide(params[0])).mean()
+    plain, _ = stepped(transform(optim.adamw(2e-5)), params, gradients)
+    assert np.abs(wide(plain[0]) - expected[0]).mean() > 0.9 * move
+    tx = transform(optim.adamw(2e-5), master_weights=True)
+    run = stepped(tx, params, gradients)
+    assert np.abs(tx.master_weights(*run)[0] - expected[0]).mean() < 0.02 * move
+    assert_same(train(tx, params, gradients), run)
+
+
+def test_an_overwritten_weight_takes_effect_and_a_state_without_masters_goes_on():
+    tx, gradient = transform(optim.sgd(2**-12), master_weights=True), [jnp.ones(2, BF16)]
+    params, state = tx.step(gradient, gradient, optax.sgd(1).init(gradient))
+    assert tx.master_weights(params, state)[0].tolist() == [1 - 2**-12] * 2
+    params, state = tx.step([params[0].at[0].set(0)], gradient, state)
+    assert tx.master_weights(params, state)[0].tolist() == [-(2**-12), 1 - 2**-11]
+
+    saved = transform(optim.sgd(1)).init(gradient)
+    for state in (saved, restore(jax.eval_shape(tx.init, gradient), saved)):
+        assert tx.master_weights(*tx.step(gradient, gradient, state))[0][0] == 1 - 2**-12
+    with refused("'master[0]' is int16[2], but its parameter needs None"):
+        tx.step(wide(params), gradient, state)
+    with refused("must hold the state of one transform with master_weights=True"):
+        tx.master_weights(params, saved)
+
+
+def test_a_run_with_masters_and_noise_resumes_to_the_same_bits():
+    serialization = pytest.importorskip("flax.serialization")
+    tx = transform(optim.adamw(1e-3), master_weights=True, stochastic_rounding=True)
+    step, gradients = jax.jit(tx.step), [mixed(step) for step in range(1, 7)]
+    middle = resume(step, mixed(0), tx.init(mixed(0)), gradients[:3])
+    loaded = serialization.from_bytes((mixed(0), tx.init(mixed(0))), serialization.to_bytes(middle))
+    assert_same(resume(step, *loaded, gradients[3:]), resume(step, *middle, gradients[3:]))
+
+
+def test_the_optimizer_of_nnx_moves_bf16_weights_by_their_masters():
+    nnx = pytest.importorskip("flax.nnx")
+    model = nnx.Dict(low=nnx.Param(jnp.ones(2, BF16)), full=nnx.Param(jnp.ones(2)))
+    tx = transform(optim.sgd(2**-10), master_weights=True)
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer):
+        optimizer.update(model, jax.tree.map(jnp.ones_like, nnx.state(model)))
+
+    for _ in range(8):
+        step(model, optimizer)
+    assert model.low.dtype == BF16
+    assert model.low.tolist() == model.full.tolist() == [1 - 2**-7] * 2
+
+
 @pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
 def test_sharded_parameters_are_stepped_where_they_lie(axis_type, device):
     if len(jax.devices(device)) < 2 or jax.default_backend() != jax.devices(device)[0].platform:
         pytest.skip("it needs two of JAX's default devices")
     mesh = jax.make_mesh((2,), ("x",), (getattr(jax.sharding.AxisType, axis_type),))
     shardings = [jax.NamedSharding(mesh, jax.P(*spec)) for spec in ((None, "x"), (), ())]
-    gradients = [arrays(step) for step in range(1, 7)]
-    expected, _ = train(whole_chain(PEER), arrays(0), gradients)
+    gradients = [mixed(step) for step in range(1, 7)]
+    expected, _ = train(whole_chain(PEER), wide(mixed(0)), wide(gradients))
 
-    tx = transform(whole_chain(optim))
-    params, *gradients = (jax.device_put(tree, shardings) for tree in [arrays(0), *gradients])
-    params, state = stepped(tx, params, gradients)
-    assert_close(params, expected)
-    assert params[0].addressable_shards[0].data.shape == (34, 33)
-    step = jax.jit(tx.step, donate_argnums=(0, 2))
+    params, *gradients = (jax.device_put(tree, shardings) for tree in [mixed(0), *gradients])
+    params, state = stepped(MASTERED, params, gradients)
+    masters = MASTERED.master_weights(params, state)
+    assert_close(masters, expected)
+    for array in (params[0], masters[0], optim.schedule_free_eval_params(state, params)[0]):
+        assert array.addressable_shards[0].data.shape == (34, 33)
+    step = jax.jit(MASTERED.step, donate_argnums=(0, 2))
     program = step.lower(params, gradients[0], state).compile().as_text()
-    assert not re.findall(r"all-gather|f32\[34,33\]\S* copy\(", program)
+    assert not re.findall(r"all-gather|\[34,33\]\S* copy\(", program)
 
 
 def test_a_step_that_does_not_fit_is_refused_by_name():

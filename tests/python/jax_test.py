@@ -333,7 +333,7 @@ def test_a_call_that_does_not_fit_is_refused_by_name():
     with refused("this rule reads the parameters"):
         tx.update(params, state)
     with refused("'lion_mu['w']' has shape (3,), but must have (2,)"):
-        tx.update({"w": jnp.ones(2)}, state, params)
+        tx.update({"w": jnp.ones(2)}, state, {"w": jnp.ones(2)})
     with refused("argument 'params['w']' must be float64, float32, bfloat16 or float16, but got"):
         tx.init({"w": jnp.ones(3, jnp.complex64)})
     with refused("this rule's state is a dict of ['kiln_version_1', 'lion_mu']"):

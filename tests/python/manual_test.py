@@ -254,6 +254,9 @@ def test_optimizers():
     model(torch.ones(2)).mul(math.nan).sum().backward()
     names["optimizer"].step()
     assert names["optimizer"].step_was_skipped
+    assert (names["count"], names["resumed"]["adamw_count"]) == (1, 0)
+    masters = names["tx"].master_weights(names["params"], names["state"])
+    assert float(masters["w"].mean()) == pytest.approx(1 - 2e-5, abs=1e-6)
 
     p, expected = torch.ones(9), torch.ones(9)
     p.grad = expected.grad = torch.randn(9)

@@ -54,6 +54,10 @@ def pruned(name: str, tree: Any, like: Any) -> Any:
     return beside(name, lambda leaf, other: None if leaf is None else other, like, tree)
 
 
+def newer(new: Any, old: Any) -> Any:
+    return old if new is None else new
+
+
 def replaced(name: str, new: Any, tree: Any) -> Any:
     """`tree`, with each leaf that `new` has in place of its own, and in the dtype of its own."""
     return beside(

@@ -7,7 +7,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from kiln.jax import _leaves
+from kiln._errors import ArgumentError
+from kiln._master import reader
+from kiln.jax import _ffi, _leaves
+from kiln.jax._shards import Arrays, on_shards
+from kiln.jax._state import holding
 from kiln.jax._step import Setup, Stepper, initial
 
 
@@ -22,6 +26,17 @@ def _difference(new: Any, old: Any) -> Any:
     if new is None:
         return None
     return new.astype(jnp.promote_types(new.dtype, jnp.float32)) - old
+
+
+@jax.jit
+def _masters(weights: Any, kept: Any) -> Any:
+    def read(local: Arrays, _: object) -> Arrays:
+        masters = [jax.ShapeDtypeStruct(weight.shape, jnp.float32) for weight in local["p"]]
+        return _ffi.call(reader(), local | {"masters": masters})
+
+    arrays = {"p": _leaves.members("params", weights, kept), "master": jax.tree.leaves(kept)}
+    written = on_shards(read, arrays, {"masters": arrays["p"]}, leader="p")
+    return jax.tree.unflatten(jax.tree.structure(kept), written["masters"])
 
 
 class _Update:
@@ -48,6 +63,20 @@ class Optimizer(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
         """The new parameters and state. Where `jit` has them donated, they are written in place."""
         moved, state = self.update.in_place(grads, state, params)
         return _leaves.replaced("params", moved, params), state
+
+    def master_weights(self, params: Any, state: Any) -> Any:
+        """`params`, with each 16-bit weight's float32 master in its place."""
+        found = holding("master", state)
+        if len(found) != 1:
+            raise ArgumentError(
+                "master_weights: argument 'state' must hold the state of one transform with "
+                f"master_weights=True, but holds {len(found)}"
+            )
+        kept = found[0]["master"]
+        if not jax.tree.leaves(kept):
+            return params
+        masters = _masters(_leaves.pruned("params", params, kept), kept)
+        return _leaves.beside("params", _leaves.newer, masters, params)
 
 
 def optimizer(setup: Setup) -> Optimizer:

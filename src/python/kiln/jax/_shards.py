@@ -8,7 +8,7 @@ import jax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-# Each value is a scalar that all devices share, or a list with one array for each parameter.
+# Each value is a scalar that all devices share, or a list with an array or None for each parameter.
 Arrays = dict[str, Any]
 
 
@@ -35,7 +35,19 @@ def _split_of(mesh: Any, specs: list[PartitionSpec]) -> Split:
 
 
 def _laid_out(arrays: Arrays, of_members: list[Any], of_scalars: Any) -> Arrays:
-    return {name: of_members if isinstance(x, list) else of_scalars for name, x in arrays.items()}
+    def listed(members: list[Any]) -> list[Any]:
+        return [None if x is None else of for x, of in zip(members, of_members, strict=True)]
+
+    return {name: listed(x) if isinstance(x, list) else of_scalars for name, x in arrays.items()}
+
+
+def _is_elementwise(arrays: Arrays, leader: str) -> bool:
+    return all(
+        member is None or member.shape == first.shape
+        for members in arrays.values()
+        if isinstance(members, list)
+        for member, first in zip(members, arrays[leader], strict=True)
+    )
 
 
 def _by_types(work: Work, arrays: Arrays, results: Arrays, types: list[Any], mesh: Any) -> Arrays:
@@ -79,6 +91,9 @@ def on_shards(work: Work, arrays: Arrays, results: Arrays, leader: str) -> Array
     mesh = max((member.sharding.mesh for member in types), key=lambda mesh: mesh.size)
     # Inside the user's own shard_map, the arrays are the shards.
     if jax.device_count() == 1 or AxisType.Manual in mesh.axis_types:
+        return work(arrays, None)
+    # State of another shape has no shard that belongs to its parameter's, so all is gathered.
+    if not _is_elementwise(arrays, leader):
         return work(arrays, None)
     if AxisType.Explicit in mesh.axis_types:
         return _by_types(work, arrays, results, types, mesh)

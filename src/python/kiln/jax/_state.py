@@ -121,7 +121,7 @@ jax.export.register_pytree_node_serialization(
 )
 
 
-def _fitted(name: str, fresh: Any, saved: Any, keeps_dtypes: bool) -> Any:
+def _fitted(name: str, fresh: Any, saved: Any, is_own: bool) -> Any:
     """The leaves of `saved`, in the containers of `fresh`."""
     leaves = {key_names(path): leaf for path, leaf in jax.tree.leaves_with_path(saved)}
 
@@ -131,12 +131,13 @@ def _fitted(name: str, fresh: Any, saved: Any, keeps_dtypes: bool) -> Any:
         if leaf is None:
             raise Mismatch(f"it has no '{where}'")
         leaf = leaf if hasattr(leaf, "dtype") else np.asarray(leaf, like.dtype)
-        # 0.1 kept the state of float16 parameters in float16.
-        if keeps_dtypes and leaf.dtype != jnp.float16:
-            return leaf
-        if not keeps_dtypes and leaf.shape != like.shape:
+        if not is_own and leaf.shape != like.shape:
             raise Mismatch(f"'{where}' has shape {leaf.shape}, but must have {like.shape}")
-        return leaf.astype(like.dtype)
+        if jnp.issubdtype(leaf.dtype, jnp.floating) != jnp.issubdtype(like.dtype, jnp.floating):
+            raise Mismatch(f"'{where}' is {leaf.dtype}, but must be {like.dtype}")
+        # Kiln's own state is never narrowed. 0.1 kept that of float16 parameters in float16.
+        stays = is_own and leaf.dtype.itemsize >= like.dtype.itemsize and leaf.dtype != jnp.float16
+        return leaf if stays else leaf.astype(like.dtype)
 
     tree = jax.tree.map_with_path(take, fresh)
     if leaves:
@@ -144,8 +145,24 @@ def _fitted(name: str, fresh: Any, saved: Any, keeps_dtypes: bool) -> Any:
     return tree
 
 
+def _concrete(leaf: Any) -> Any:
+    """A target may have only types, as from jax.eval_shape."""
+    if not isinstance(leaf, jax.ShapeDtypeStruct):
+        return leaf
+    return jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding)
+
+
 def is_ours(saved: Any) -> bool:
     return isinstance(saved, dict) and any(str(x).startswith("kiln_version_") for x in saved)
+
+
+def holding(name: str, tree: Any) -> list[dict[str, Any]]:
+    """The states of rules in `tree` that have that entry."""
+
+    def holds(node: Any) -> bool:
+        return is_ours(node) and name in node
+
+    return list(filter(holds, jax.tree.leaves(tree, is_leaf=holds)))
 
 
 def _entries(nesting: Part, saved: Any) -> dict[str, Any]:
@@ -173,7 +190,8 @@ def loaded(
     except Mismatch as mismatch:
         problem = str(mismatch)
     else:
-        return state
+        concrete: RuleState = jax.tree.map(_concrete, state)
+        return concrete
     raise ArgumentError(
         f"{caller}: this rule's state is a dict of {sorted(fresh)}, or optax's state of the same "
         f"nesting, but the one given does not fit: {problem}"

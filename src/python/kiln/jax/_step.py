@@ -28,28 +28,73 @@ class Setup(NamedTuple):
     state_dtype: str
     seed: int
 
-    def usage_for(self, inputs: Iterable[Any], state: Iterable[Any]) -> Usage:
+    def usage_for(self, inputs: Iterable[Any], state: Arrays) -> Usage:
         """The dtypes of the arrays decide the arithmetic and the rounding."""
-        sizes = {array.dtype.itemsize for array in state}
-        is_wide = 8 in sizes or any(array.dtype.itemsize == 8 for array in inputs)
-        return self.usage._replace(is_wide=is_wide, has_narrow_state=2 in sizes)
+        dtypes = {array.dtype.name for array in jax.tree.leaves(state)}
+        is_wide = "float64" in dtypes or any(array.dtype.itemsize == 8 for array in inputs)
+        is_narrow = not dtypes.isdisjoint(["bfloat16", "float16"])
+        return self.usage._replace(is_wide=is_wide, has_narrow_state=is_narrow)
+
+    def types_of(self, entry: State, weights: list[Any]) -> list[jax.ShapeDtypeStruct | None]:
+        """What each parameter keeps of a tensor of state, if anything."""
+
+        def type_of(weight: Any) -> jax.ShapeDtypeStruct | None:
+            ours = float_dtype("transform", "params", weight.dtype)
+            if not (name := entry.dtype_for(ours, self.state_dtype)):
+                return None
+            return jax.ShapeDtypeStruct(weight.shape, jax.dtypes.canonicalize_dtype(DTYPES[name]))
+
+        return list(map(type_of, weights))
 
 
-def _start(entry: State, option: str, parameter: Any) -> Any:
-    parameter = _leaves.as_float(parameter)
-    name = DTYPES[entry.dtype_for(float_dtype("transform", "params", parameter.dtype), option)]
+def _start(entry: State, weight: Any, kept: jax.ShapeDtypeStruct | None) -> Any:
+    if kept is None:
+        return None
+    if kept.shape != weight.shape:
+        return jnp.zeros(kept.shape, kept.dtype)
     start = jnp.array if entry.role == "weights" else jnp.zeros_like
-    return start(parameter, dtype=jax.dtypes.canonicalize_dtype(name))
+    return start(weight, dtype=kept.dtype)
+
+
+def _summary(array: Any) -> str:
+    return "None" if array is None else f"{array.dtype}{list(array.shape)}"
+
+
+def _kept_members(
+    setup: Setup, entry: State, tree: Any, like: Any, weights: list[Any]
+) -> list[Any]:
+    """An array or None for each leaf of `like`. Plain floats may have any float dtype."""
+
+    def checked(path: Any, leaf: Any, kept: jax.ShapeDtypeStruct | None) -> Any:
+        where = entry.name + jax.tree_util.keystr(path)
+        leaf = None if leaf is None else jnp.asarray(leaf)
+        if leaf is not None and kept is not None and leaf.shape != kept.shape:
+            raise refusal(f"'{where}' has shape {leaf.shape}, but must have {kept.shape}")
+        is_plain = kept is not None and jnp.issubdtype(kept.dtype, jnp.floating)
+        if is_plain and leaf is not None and entry.role != "master":
+            leaf = _leaves.as_float(leaf)
+            is_half = float_dtype("transform", where, leaf.dtype) == "f16"
+            # Squares that 0.1 stored as float16 would round to 0.
+            return leaf.astype(jnp.float32) if is_half and entry.role == "squares" else leaf
+        if _summary(leaf) != _summary(kept):
+            raise refusal(
+                f"'{where}' is {_summary(leaf)}, but its parameter needs {_summary(kept)}"
+            )
+        return leaf
+
+    paths = [path for path, _ in jax.tree.leaves_with_path(like)]
+    leaves = _structure(like).flatten_up_to(tree)
+    return list(map(checked, paths, leaves, setup.types_of(entry, weights)))
 
 
 def initial(setup: Setup, params: Any) -> RuleState:
     rule, params = setup.rule, _leaves.numeric(params)
     weights = members("params", params, params)
-    state: Arrays = {
-        entry.name: jax.tree.map(functools.partial(_start, entry, setup.state_dtype), params)
-        for entry in rule._program(setup.usage).tensors
-    }
-    for entry in rule._program(setup.usage_for(weights, jax.tree.leaves(state))).state:
+    state: Arrays = {}
+    for entry in rule._program(setup.usage).tensors:
+        starts = map(functools.partial(_start, entry), weights, setup.types_of(entry, weights))
+        state[entry.name] = _structure(params).unflatten(starts)
+    for entry in rule._program(setup.usage_for(weights, state)).state:
         if entry.shape == "scalar":
             state[entry.name] = jnp.asarray(entry.initial, DTYPES[entry.dtype])
     return RuleState(Part.of(_core.nesting(rule._node)), state | {VERSION: ()})
@@ -61,12 +106,11 @@ def _checked(setup: Setup, state: Any, params: Any) -> Arrays | None:
     is_empty = not jax.tree.leaves(state)
     if is_empty and all(entry.role == "report" for entry in entries):
         return None
-    if not _state.is_ours(state):
+    names = {VERSION, *(entry.name for entry in entries if entry.role != "noise_count")}
+    if not _state.is_ours(state) or not names <= state.keys():
         return _state.loaded("transform", initial(setup, params), state)
-    names = sorted([VERSION, *(entry.name for entry in entries if entry.role != "noise_count")])
-    counts = {entry.name for entry in entries if entry.role == "noise_count"}
-    if sorted(state.keys() - counts) != names:
-        raise refusal(f"this rule's state is a dict of {names}, but got {sorted(state)}")
+    if state.keys() - names - {entry.name for entry in entries}:
+        raise refusal(f"this rule's state is a dict of {sorted(names)}, but got {sorted(state)}")
     checked: Arrays = state
     return checked
 
@@ -94,17 +138,14 @@ def _step_arrays(
     """Every tree has the leaves of `gradients`."""
     rule = setup.rule
     arrays: Arrays = {"g": members("updates", gradients, gradients)}
-    results: Arrays = {}
-    for entry in rule._program(setup.usage).tensors:
-        results[entry.name] = members(entry.name, state[entry.name], gradients)
-        if entry.role == "squares":
-            # Those that 0.1 stored as float16 would round to 0.
-            results[entry.name] = [
-                x.astype(jnp.float32) if x.dtype == jnp.float16 else x for x in results[entry.name]
-            ]
     if params is not None:
         arrays["p"] = members("params", params, gradients)
-    usage = setup.usage_for(jax.tree.leaves(arrays), jax.tree.leaves(results))
+    leader = "g" if params is None else "p"
+    results: Arrays = {
+        entry.name: _kept_members(setup, entry, state[entry.name], gradients, arrays[leader])
+        for entry in rule._program(setup.usage).tensors
+    }
+    usage = setup.usage_for(jax.tree.leaves(arrays), results)
     program = rule._program(usage)
     for entry in program.state:
         if entry.shape == "scalar":
@@ -126,17 +167,13 @@ def _step_arrays(
     work = functools.partial(_call, rule, usage, numbers)
     output = "update" if usage.gives_updates else "p"
     results[output] = arrays["g"]
-    written = on_shards(work, arrays, results, leader="p" if "p" in arrays else "g")
+    written = on_shards(work, arrays, results, leader)
     for name, value in written.items():
         if isinstance(value, list):
             written[name] = _structure(gradients).unflatten(value)
         elif name in state:
             written[name] = value.astype(jnp.result_type(state[name]))
     return written.pop(output), written
-
-
-def _newer(new: Any, old: Any) -> Any:
-    return old if new is None else new
 
 
 class Stepper:
@@ -168,6 +205,6 @@ class Stepper:
             return output, given
 
         for name in trees:
-            written[name] = _leaves.beside(name, _newer, written[name], state[name])
+            written[name] = _leaves.beside(name, _leaves.newer, written[name], state[name])
         entries = state | written
         return output, RuleState(state.nesting, entries) if type(state) is RuleState else entries

@@ -1,23 +1,14 @@
 """Master weights. A parameter's state holds what it lacks of its master; see _step.kiln."""
 
-import functools
-
 import torch
 
 import kiln
-from kiln._core import Kernel
+from kiln._master import reader
 from kiln.torch import _shards
 from kiln.torch._checkpoint import State
 
 KEY = "master"
 _KEPT = {torch.bfloat16: torch.int16, torch.float16: torch.float32}
-_READ = """
-import _step
-kernel read_master_weights<P: float, R: i16 | f32>(
-    p: P[*n], masters: out f32[*n], master: R[*n]?) {
-  let weights = weights_in(p, master)
-  each i in n { masters[i] = weights.at(i, f32) }
-}"""
 
 
 def of(parameter: torch.Tensor, state: State) -> torch.Tensor | None:
@@ -34,18 +25,13 @@ def start(parameter: torch.Tensor) -> torch.Tensor:
     return torch.zeros_like(parameter, dtype=_KEPT[parameter.dtype])
 
 
-@functools.cache
-def _reader() -> Kernel:
-    return kiln.parse(_READ)
-
-
 def read(parameter: torch.Tensor, state: State) -> torch.Tensor:
     kept = of(parameter, state)
     if kept is None:
         return parameter.to(torch.promote_types(parameter.dtype, torch.float32), copy=True)
     masters = torch.empty_like(parameter, dtype=torch.float32)
     call = {"p": parameter, "masters": masters, KEY: kept.to(parameter.device)}
-    _reader()(**_shards.localized(call))
+    reader()(**_shards.localized(call))
     return masters
 
 
