@@ -2,9 +2,11 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
+import rule_checkpoints as released
 from helpers import refused
 from jax_helpers import jax, jnp
 from jax_rules import (
@@ -62,6 +64,29 @@ def test_flax_loads_the_checkpoint_of_a_random_nesting_in_optax(seed):
     tx = transform(ours)
     state = serialization.from_bytes(tx.init(params), serialization.to_bytes(saved))
     assert_close(go_on(tx, params, state), go_on(theirs, params, saved))
+
+
+RULES = {
+    "ema": lambda lib, ema: lib.chain(lib.sgd(0.1), ema(0.8)),
+    "lamb": lambda _, lamb: lamb(0.1, weight_decay=0.1),
+    "adafactor": lambda _, adafactor: adafactor(0.1, min_dim_size_to_factor=8, momentum=0.5),
+    "schedule_free_adamw": lambda _, rule: rule(0.1, warmup_steps=3, weight_decay=0.1),
+    "schedule_free_sgd": lambda _, rule: rule(0.1, warmup_steps=3, weight_decay=0.1),
+    "multi_transform": lambda lib, rule: rule(
+        {"z": lib.adam(0.1), "a": lib.adam(0.2, 0.5), "m": lib.sgd(0.1)}, ["z", "m", "a"]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_a_rule_goes_on_in_place_from_the_checkpoint_of_optax(name):
+    if not hasattr(optim, name):
+        pytest.skip(f"kiln.optim has no {name}")
+    theirs = RULES[name](optax, getattr(optax, name, None) or getattr(optax.contrib, name))
+    tx = transform(RULES[name](optim, getattr(optim, name)))
+    params, saved = train(theirs, arrays(0), BEFORE)
+    state = serialization.from_bytes(tx.init(params), serialization.to_bytes(saved))
+    assert_close(resume(jax.jit(tx.step), params, state, AFTER)[0], go_on(theirs, params, saved))
 
 
 def test_a_step_takes_the_state_of_optax_as_it_is(peer_run):
@@ -156,6 +181,20 @@ def test_orbax_stores_state_as_the_plain_dict_of_release_0_1(own_run, orbax, tmp
     assert_same(orbax.restore(tmp_path / "new", item=fresh), state)
     assert_same(orbax.restore(tmp_path / "new", item=dict(fresh)), plain)
     assert_same(restore(fresh, orbax.restore(tmp_path / "old")), state)
+
+
+@pytest.mark.parametrize("name", ["lion", "nesting"])
+def test_a_checkpoint_of_release_0_1_goes_on_in_place_with_masters(name):
+    file = Path(__file__).parents[1] / "compatibility/0.1/rules.msgpack"
+    saved = serialization.msgpack_restore(file.read_bytes())[name]
+    tx = transform(released.RULES[name], master_weights=True)
+    state = restore(tx.init(saved["weights"]), serialization.msgpack_restore(saved["state"]))
+    gradients = map(released.jax_arrays, released.AFTER)
+    later, _ = resume(jax.jit(tx.step), saved["weights"], state, gradients)
+    assert np.abs(saved["later"][0] - saved["weights"][0]).max() > 0.05
+    # 0.1 rounded the 16-bit weights at each step.
+    for ours, theirs, tolerance in zip(later, saved["later"], (1e-6, 1e-2, 2e-3), strict=True):
+        assert_close(ours, theirs, tolerance)
 
 
 def test_state_survives_pickles_and_copies(own_run):

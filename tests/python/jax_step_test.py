@@ -134,7 +134,7 @@ def test_stochastic_rounding_gives_the_bits_of_torch_in_place_and_through_update
         assert_same(run(transform(NOISY, **options), params, gradients)[0], expected)
 
 
-MASTERED = transform(whole_chain(optim), master_weights=True, state_dtype="float32")
+MASTERS = {"master_weights": True, "state_dtype": "float32"}
 
 
 def mixed(seed):
@@ -146,11 +146,14 @@ def wide(tree):
 
 
 def test_masters_have_the_bits_of_a_float32_run():
+    # With no norm, since the order of a sum may depend on the dtypes.
+    rule = optim.MultiSteps(optim.schedule_free(optim.adamw(0.01, b1=0), 0.01), 2)
+    tx = transform(rule, **MASTERS)
     params, gradients = mixed(0), [mixed(step) for step in range(1, 9)]
-    exact, exact_state = stepped(transform(whole_chain(optim)), wide(params), wide(gradients))
-    weights, state = stepped(MASTERED, params, gradients)
+    exact, exact_state = stepped(transform(rule), wide(params), wide(gradients))
+    weights, state = stepped(tx, params, gradients)
     assert [x if x is None else x.dtype for x in state["master"]] == ["int16", "float32", None]
-    assert_same(MASTERED.master_weights(weights, (state,)), exact)
+    assert_same(tx.master_weights(weights, (state,)), exact)
     assert_same(weights, [x.astype(p.dtype) for x, p in zip(exact, params, strict=True)])
     average = optim.schedule_free_eval_params(exact_state, exact)
     assert_same(
@@ -222,12 +225,13 @@ def test_sharded_parameters_are_stepped_where_they_lie(axis_type, device):
     expected, _ = train(whole_chain(PEER), wide(mixed(0)), wide(gradients))
 
     params, *gradients = (jax.device_put(tree, shardings) for tree in [mixed(0), *gradients])
-    params, state = stepped(MASTERED, params, gradients)
-    masters = MASTERED.master_weights(params, state)
+    tx = transform(whole_chain(optim), **MASTERS)
+    params, state = stepped(tx, params, gradients)
+    masters = tx.master_weights(params, state)
     assert_close(masters, expected)
     for array in (params[0], masters[0], optim.schedule_free_eval_params(state, params)[0]):
         assert array.addressable_shards[0].data.shape == (34, 33)
-    step = jax.jit(MASTERED.step, donate_argnums=(0, 2))
+    step = jax.jit(tx.step, donate_argnums=(0, 2))
     program = step.lower(params, gradients[0], state).compile().as_text()
     assert not re.findall(r"all-gather|\[34,33\]\S* copy\(", program)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -74,17 +75,37 @@ def _own(part: Part, fields: list[tuple[str, Any]]) -> dict[str, Any]:
     return {names[name]: value for name, value in reversed(fields) if name in names}
 
 
-def from_optax(part: Part, saved: Any) -> dict[str, Any]:
+def _paths(tree: Any) -> set[tuple[str, ...]]:
+    return {key_names(path) for path, _ in jax.tree.leaves_with_path(tree)}
+
+
+def _branch(part: Part, labelled: Any, fresh: dict[str, Any]) -> dict[str, Any]:
+    """A branch of a multi_transform is known by the leaves that it has state for."""
+    for masked in children(labelled).values():
+        with contextlib.suppress(Mismatch):
+            entries = from_optax(part, children(masked).get("inner_state"), fresh)
+            if all(_paths(fresh.get(name)) <= _paths(value) for name, value in entries.items()):
+                return entries
+    raise Mismatch(f"none of the labels {_shown(labelled)} has {part.id}'s state for its leaves")
+
+
+def from_optax(part: Part, saved: Any, fresh: dict[str, Any]) -> dict[str, Any]:
     """The entries of `part` and of the rules inside it, from optax's state of the same nesting."""
     if not jax.tree.leaves(saved) and not any(one.needed for one in part.walk()):
         return {}
     if not part.inner:
         return _own(part, list(_fields(saved)))
-    fields, entries = children(saved), {}
+    fields = children(saved)
+    entries: dict[str, Any] = {}
     has_check = bool(jax.tree.leaves(fields.pop("skip_state", ())))
     if has_check and part.id.startswith("apply_if_finite"):
         # It stands for MultiSteps' `skip_not_finite`, which counts nothing.
-        return from_optax(part.inner[0], saved)
+        return from_optax(part.inner[0], saved, fresh)
+    if not part.needed and "inner_states" in fields:
+        for inner in part.inner:
+            if any(one.needed for one in inner.walk()):
+                entries |= _branch(inner, fields["inner_states"], fresh)
+        return entries
     if part.needed:
         places = [name for name in fields if name.endswith("_state")]
         entries = _own(part, [field for field in fields.items() if field[0] not in places])
@@ -94,5 +115,5 @@ def from_optax(part: Part, saved: Any) -> dict[str, Any]:
     if len(places) != len(part.inner) or set(places) != set(fields):
         raise Mismatch(f"{part.id} holds {len(part.inner)} rules, where it has {_shown(saved)}")
     for inner, place in zip(part.inner, places, strict=True):
-        entries |= from_optax(inner, fields[place])
+        entries |= from_optax(inner, fields[place], fresh)
     return entries

@@ -128,6 +128,9 @@ def _fitted(name: str, fresh: Any, saved: Any, is_own: bool) -> Any:
     def take(path: tuple[Any, ...], like: Any) -> Any:
         where = name + jax.tree_util.keystr(path)
         leaf = leaves.pop(key_names(path), None)
+        # optax keeps a placeholder where a parameter has no such state.
+        if like is None:
+            return None
         if leaf is None:
             raise Mismatch(f"it has no '{where}'")
         leaf = leaf if hasattr(leaf, "dtype") else np.asarray(leaf, like.dtype)
@@ -139,7 +142,7 @@ def _fitted(name: str, fresh: Any, saved: Any, is_own: bool) -> Any:
         stays = is_own and leaf.dtype.itemsize >= like.dtype.itemsize and leaf.dtype != jnp.float16
         return leaf if stays else leaf.astype(like.dtype)
 
-    tree = jax.tree.map_with_path(take, fresh)
+    tree = jax.tree.map_with_path(take, fresh, is_leaf=lambda node: node is None)
     if leaves:
         raise Mismatch(f"its '{name}' has a leaf at '{'/'.join(min(leaves))}', but no parameter is")
     return tree
@@ -165,13 +168,13 @@ def holding(name: str, tree: Any) -> list[dict[str, Any]]:
     return list(filter(holds, jax.tree.leaves(tree, is_leaf=holds)))
 
 
-def _entries(nesting: Part, saved: Any) -> dict[str, Any]:
+def _entries(fresh: RuleState, saved: Any) -> dict[str, Any]:
     if not is_ours(saved):
-        return from_optax(nesting, saved)
+        return from_optax(fresh.nesting, saved, fresh)
     if VERSION not in saved:
         version = next(name for name in saved if name.startswith("kiln_version_"))
         raise Mismatch(f"its format is {version}, and this release reads {VERSION}")
-    for part in nesting.walk():
+    for part in fresh.nesting.walk():
         for name in map(part.names().get, part.needed):
             if name not in saved:
                 raise Mismatch(f"it has no '{name}'")
@@ -184,7 +187,7 @@ def loaded(
     """An entry that `saved` need not have stays as it is in `fresh`. `read` rebuilds a tree."""
     state = RuleState(fresh.nesting, fresh)
     try:
-        for name, value in _entries(fresh.nesting, saved).items():
+        for name, value in _entries(fresh, saved).items():
             if name in fresh and name != VERSION:
                 state[name] = _fitted(name, fresh[name], read(fresh[name], value), is_ours(saved))
     except Mismatch as mismatch:
@@ -227,4 +230,6 @@ def _tell_flax() -> None:
             RuleState,
             lambda state: serialization.to_state_dict(dict(state)),
             functools.partial(loaded, "from_state_dict", read=serialization.from_state_dict),
+            # Two threads may both get here first.
+            override=True,
         )
