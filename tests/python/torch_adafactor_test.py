@@ -88,5 +88,6 @@ def test_wrong_arguments_and_checkpoints_are_refused():
     for name, value in {"d": 0.5, "beta2_decay": 1, "eps": (-1, 0), "lr": -1}.items():
         with refused(f"Adafactor: argument '{name}' must be"):
             Adafactor(parameters(), **{name: value})
-    with refused("but must have ['col_var', 'row_var', 'step']"):
-        resumed(train(torch.optim.Adam(parameters(), eps=1e-8), [0]), Adafactor, eps=(None, 1))
+    checkpoint = train(Adafactor(parameters()), [0]).state_dict()
+    with refused("has ['col_var', 'row_var', 'step'], but must have ['step', 'variance']"):
+        Adafactor(parameters()[::-1]).load_state_dict(checkpoint)
