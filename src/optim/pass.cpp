@@ -372,9 +372,10 @@ void write_results(const Layout& layout, int pass, detail::CodeWriter& out) {
       arguments.insert(arguments.end(), {sum->name + "_rows", sum->name + "_columns",
                                          part->name_of("v_row"), part->name_of("v_col")});
     } else {
-      arguments.insert(arguments.end(),
-                       {sum->name + "_terms", layout.usage.has_narrow_state ? "bf16(0)" : "f32(0)", std::to_string(part->node->coefficients.size() / 3),
-                        coefficients_of(*part->node)});
+      arguments.insert(
+          arguments.end(),
+          {sum->name + "_terms", layout.usage.has_narrow_state ? "bf16(0)" : "f32(0)",
+           std::to_string(part->node->coefficients.size() / 3), coefficients_of(*part->node)});
     }
     arguments.push_back(settings_of(layout, *part));
     for (const std::string& field : state_fields(layout, *part)) arguments.push_back(field);

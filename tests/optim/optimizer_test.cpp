@@ -281,6 +281,50 @@ TEST_CASE_METHOD(MockGpu, "a check, a clip and accumulation take three launches,
   CHECK(mock.record().synchronizations == 0);
 }
 
+TEST_CASE("a parameter takes the rule of its label, and has only that rule's state") {
+  const auto rule_for = [](const std::string& label) {
+    return multi_transform(
+        {{"a", lamb(0.5, {.eps = 0})}, {"b", chain({sgd(1), ema(0.5, {.debias = false})})}},
+        {label});
+  };
+  for (const Backend& backend : Backend::all()) {
+    INFO(backend.name());
+    Run first(backend, rule_for("a"), f32, {2, -2}),
+        second(backend, rule_for("b"), f32, {2, -2}, {.state_dtype = i8});
+    first.step({8, 3});
+    second.step({8, 3});
+    CHECK(std::abs(first.p().values()[0] - 1) + std::abs(first.p().values()[1] + 3) < 1e-5);
+    CHECK(first.optimizer().state("ema_ema")[0].size() == 0);
+    CHECK(second.p().values() == std::vector<double>{-2, -3.5});
+    CHECK(second.optimizer().state("ema_ema")[0].dtype() == i8);
+    CHECK(second.state("ema_ema_scales") == std::vector{0x1p-6});
+  }
+  CHECK_THROWS_WITH(rule_for("c"), contains("has no rule for the label 'c'"));
+}
+
+TEST_CASE("Muon and Adafactor step a matrix by their closed forms") {
+  const Runtime runtime({.interpret = true});
+  const auto stepped = [&](const Rule& rule) {
+    std::vector<float> weights(4), gradients{3, 0, 0, -4};
+    std::deque<std::vector<std::uint64_t>> memory;
+    Optimizer optimizer(
+        runtime, rule, std::vector{Tensor(weights.data(), f32, {2, 2})},
+        [&](std::size_t bytes) { return memory.emplace_back(bytes / 8 + 1).data(); });
+    optimizer.init();
+    optimizer.step(std::vector{Tensor(gradients.data(), f32, {2, 2})});
+    return weights;
+  };
+  // One step of x = 1.5 x - 0.5 x^3, from the singular values 0.6 and 0.8.
+  const std::vector<float> turned =
+      stepped(muon(1, {.ns_coeffs = {{1.5, -0.5, 0}}, .ns_steps = 1}));
+  CHECK(std::abs(turned[0] + 0.792) + std::abs(turned[3] - 0.944) < 1e-5);
+  // An element's estimate is its row's mean square times its column's, over the whole's.
+  const std::vector<float> factored = stepped(adafactor(1, {.min_dim_size_to_factor = 2,
+                                                            .multiply_by_parameter_scale = false,
+                                                            .clipping_threshold = {}}));
+  CHECK(std::abs(factored[0] + 3 / 1.8) + std::abs(factored[3] - 4 / 3.2) < 1e-5);
+}
+
 TEST_CASE("master weights take steps that are too small for bf16") {
   for (const Backend& backend : Backend::all()) {
     INFO(backend.name());

@@ -16,7 +16,9 @@ FACTORED = optim.chain(optim.clip_by_global_norm(5), optim.adafactor(0.1, 1))
 OPTIMIZERS = {
     "lamb": lambda params: Optimizer(params, optim.lamb(0.1, weight_decay=0.1)),
     "adafactor": lambda params: Optimizer(params, FACTORED),
-    "coded": lambda params: Optimizer(params, optim.adamw(0.01), state_dtype=torch.int8, master_weights=True),
+    "coded": lambda params: Optimizer(
+        params, optim.adamw(0.01), state_dtype=torch.int8, master_weights=True
+    ),
 }
 
 

@@ -1,6 +1,7 @@
 """Rules with sums for each tensor, row or column: LAMB, Adafactor, and those of users."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -94,7 +95,10 @@ def test_zeros_and_missing_gradients_harm_nothing(name, device):
 
 def test_lamb_takes_masters_and_codes(device):
     def moved(dtype, **options):
-        params = [torch.nn.Parameter(p.detach().to(dtype)) for p in parameters(SHAPES, device, torch.bfloat16)]
+        params = [
+            torch.nn.Parameter(p.detach().to(dtype))
+            for p in parameters(SHAPES, device, torch.bfloat16)
+        ]
         start = params[0].detach().float().clone()
         optimizer = Optimizer(params, optim.lamb(1e-4), **options)
         return train(optimizer, range(8)).master_weights()[0] - start
@@ -112,7 +116,8 @@ fn sum_of_squares(gradient: f32, row: f32, column: f32) {
   return value * value
 }
 
-fn whitened(gradient: f32, size: i64, row: f32, column: f32, squares: f32, learning_rate: f64) -> f32 {
+fn whitened(gradient: f32, size: i64, row: f32, column: f32, squares: f32,
+            learning_rate: f64) -> f32 {
   return f32(-learning_rate) * (gradient - row) / sqrt(column * squares / f32(size))
 }"""
 
@@ -131,8 +136,17 @@ def test_a_rule_of_your_own_takes_sums(dtype, device):
     torch.testing.assert_close(parameters_of(optimizer), expected)
 
 
+def test_the_manuals_rule_moves_each_tensor_by_a_share_of_its_norm():
+    page = (Path(__file__).parents[2] / "docs/optimizers.md").read_text()
+    text = page.split("```kiln")[2].split("```")[0]
+    optimizer = train(Optimizer(parameters(SHAPES), optim.custom(text, learning_rate=0.25)), [0])
+    for p, start in zip(parameters_of(optimizer), parameters(SHAPES), strict=True):
+        torch.testing.assert_close((p - start).norm(), 0.25 * start.norm())
+
+
 def test_wrong_sums_and_settings_are_refused_by_name():
-    text = "fn sum_of_a(b: f32) => b fn sum_of_b(g: f32) => g fn r(g: f32, a: f32, b: f32) -> f32 { return g }"
+    text = "fn sum_of_a(b: f32) => b fn sum_of_b(g: f32) => g "
+    text += "fn rule(g: f32, a: f32, b: f32) -> f32 { return g }"
     with pytest.raises(kiln.CompileError, match="the terms of 'a' cannot take 'b'"):
         optim.custom(text)
     with refused("adafactor: argument 'clipping_threshold' must be positive, but got 0"):

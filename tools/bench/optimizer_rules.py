@@ -1,17 +1,17 @@
-"""Times composed rules, schedule-free AdamW and 8-bit state on GPT-2's 148 tensors, on one GPU.
+"""Times composed rules, master weights, 8-bit state and Adafactor on GPT-2's 148 tensors.
 
-Usage: python tools/bench/optimizer_rules.py
+usage: python tools/bench/optimizer_rules.py [PART...]
 
-It needs schedulefree, optax and JAX for CUDA. Times include all of Python's. A step's bytes are
-those that its maths must read and write.
+It needs a GPU. The part `peers` needs schedulefree, and `from_jax` optax and JAX for CUDA. Times
+include all of Python's. A step's bytes are those that its maths must read and write.
 """
 
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy
-import schedulefree
 import torch
 from racing import (
     Weights,
@@ -25,10 +25,11 @@ from racing import (
 from timing import Run
 
 from kiln import optim
-from kiln.torch import AdamW8bit, AdamWScheduleFree, Lion8bit, Optimizer
+from kiln.torch import Adafactor, AdamW, AdamW8bit, AdamWScheduleFree, Lion8bit, Optimizer
 
 ROUND = 4
 CALLS = 5 * ROUND
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 
 
 def chain(library: Any, schedule_free: Any) -> Any:
@@ -70,26 +71,71 @@ def clipped_steps(ours: Weights, theirs: Weights) -> tuple[Run, Run]:
 
 
 def schedule_free_steps(ours: Weights, theirs: Weights) -> tuple[Run, Run]:
+    import schedulefree
+
     pair = AdamWScheduleFree(ours), schedulefree.AdamWScheduleFree(theirs)
     for optimizer in pair:
         optimizer.train()
     return pair[0].step, pair[1].step
 
 
-def time_torch(label: str, dtype: torch.dtype) -> None:
-    ours = gpt2_parameters(dtype)
-    step = Optimizer(ours, chain(optim, optim.schedule_free)).step
-    beside_copy(f"whole chain {label}", step, chain_bytes(dtype.itemsize), CALLS, goal=90)
+def whole_chain() -> None:
+    for label, dtype in DTYPES.items():
+        step = Optimizer(gpt2_parameters(dtype), chain(optim, optim.schedule_free)).step
+        beside_copy(f"whole chain {label}", step, chain_bytes(dtype.itemsize), CALLS, goal=92)
 
-    beside_peer(f"clip and AdamW {label}", dtype, clipped_steps, 1.4, "torch")
-    beside_peer(f"AdamWScheduleFree {label}", dtype, schedule_free_steps, 2.5, "schedulefree")
 
-    for moments, coded in enumerate((Lion8bit(ours), AdamW8bit(ours)), 1):
-        moved = 3 * dtype.itemsize + 2 * moments * (1 + 4 / 256)
-        beside_copy(f"{type(coded).__name__} {label}", coded.step, moved, CALLS, goal=70)
-    tensors = {id(x): x for state in coded.state.values() for x in state.values()}
-    size = sum(x.nbytes for x in tensors.values()) / (2 * sum(p.numel() for p in ours))
-    print(f"8-bit state: {size:.4f} bytes a value (goal <= 1.02)")
+def peers() -> None:
+    for label, dtype in DTYPES.items():
+        beside_peer(f"clip and AdamW {label}", dtype, clipped_steps, 1.4, "torch")
+        beside_peer(f"AdamWScheduleFree {label}", dtype, schedule_free_steps, 2.5, "schedulefree")
+
+
+def masters() -> None:
+    for label, dtype in DTYPES.items():
+        weights = gpt2_parameters(torch.bfloat16)
+        step = AdamW(weights, state_dtype=dtype, master_weights=True).step
+        beside_copy(f"masters, {label} moments", step, 10 + 4 * dtype.itemsize, CALLS, goal=95)
+
+
+def eight_bit() -> None:
+    for label, dtype in DTYPES.items():
+        weights = gpt2_parameters(dtype)
+        coded = [
+            ("Lion8bit", 1, Lion8bit(weights)),
+            ("AdamW8bit", 2, AdamW8bit(weights)),
+            ("8-bit lion", 1, Optimizer(weights, optim.lion(1e-4), state_dtype=torch.int8)),
+            ("8-bit adamw", 2, Optimizer(weights, optim.adamw(1e-3), state_dtype=torch.int8)),
+        ]
+        for name, moments, optimizer in coded:
+            moved = 3 * dtype.itemsize + 2 * moments * (1 + 4 / 256)
+            beside_copy(f"{name} {label}", optimizer.step, moved, CALLS, goal=75)
+    for name, moments, optimizer in coded[1::2]:
+        tensors = {id(x): x for state in optimizer.state.values() for x in state.values()}
+        size = sum(x.nbytes for x in tensors.values()) / (moments * sum(p.numel() for p in weights))
+        print(f"{name}'s state: {size:.4f} bytes a value (goal <= 1.02)")
+
+
+def sums() -> None:
+    weights = [gpt2_parameters(torch.float32) for _ in range(3)]
+    ours = Adafactor(weights[0]).step
+    eager, foreach = (torch.optim.Adafactor(weights[1 + i], foreach=bool(i)).step for i in (0, 1))
+    check_first_step((ours, eager), *weights[:2])
+    ours_time, peer_time = min(
+        (race(ours, x, 4, rounds=3) for x in (eager, foreach)), key=lambda times: times[1]
+    )
+    report(
+        "Adafactor",
+        ours_time,
+        peer_time,
+        f"{peer_time / ours_time:.2f}x its speed (goal >= 3)",
+        "torch",
+    )
+    for name, rule, moved in (
+        ("adafactor", optim.adafactor(1e-2), 24),
+        ("lamb", optim.lamb(1e-3), 44),
+    ):
+        beside_copy(f"the rule {name}", Optimizer(weights[0], rule).step, moved, CALLS, goal=50)
 
 
 def torch_steps() -> Callable[[], Weights]:
@@ -142,7 +188,7 @@ def copied(arrays: Any) -> Weights:
     return [torch.tensor(numpy.asarray(x.cpu() if torch.is_tensor(x) else x)) for x in arrays]
 
 
-def time_optax() -> None:
+def from_jax() -> None:
     peer = jax_steps(uses_kiln=False)
     expected = copied(peer())
     for name, work in (("torch", torch_steps()), ("JAX", jax_steps(uses_kiln=True))):
@@ -152,13 +198,14 @@ def time_optax() -> None:
         report(f"whole chain f32, {name}", ours, theirs, verdict, "optax")
 
 
-def main() -> None:
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    print(f"{'':<28}{'Kiln':>13}{'peer':>13}")
-    time_torch("f32", torch.float32)
-    time_torch("bf16", torch.bfloat16)
-    time_optax()
-
+PARTS: dict[str, Callable[[], None]] = {
+    part.__name__: part for part in (whole_chain, peers, masters, eight_bit, sums, from_jax)
+}
 
 if __name__ == "__main__":
-    main()
+    if unknown := set(sys.argv[1:]) - set(PARTS):
+        raise SystemExit(f"unknown part {unknown.pop()!r}; there are {', '.join(PARTS)}")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    print(f"{'':<28}{'Kiln':>13}{'peer':>13}")
+    for chosen in sys.argv[1:] or PARTS:
+        PARTS[chosen]()
