@@ -18,15 +18,15 @@ TEST_CASE_METHOD(Lion, "an unknown name gets the nearest one, or else all of the
         "lion: unknown argument 'weightdecay'; did you mean 'weight_decay'?");
   CHECK(refusal(lion, {p, g, m, 0.1, {"\x1bzzzzz", 0}}) ==
         "lion: unknown argument '\\x1bzzzzz'; the parameters are p, g, m, lr, beta1, beta2, "
-        "weight_decay, grad_scale, found_inf, counter, seed, tensor_id, offset");
+        "weight_decay, grad_scale, found_inf, counter, seed, tensor_id, offset, master");
 }
 
 TEST_CASE_METHOD(Lion, "each parameter takes one argument, and positions come before names") {
   CHECK(refusal(lion, {p, g, m, 0.1, {"lr", 0.2}}) == "lion: argument 'lr' is given twice");
   CHECK(refusal(lion, {p, g, {"m", m}, 0.1}) ==
         "lion: argument 4 has no name, but follows one that has");
-  CHECK(refusal(lion, {p, g, m, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}) ==
-        "lion: takes at most 13 arguments, but got 14");
+  CHECK(refusal(lion, {p, g, m, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}) ==
+        "lion: takes at most 14 arguments, but got 15");
 }
 
 TEST_CASE_METHOD(Lion, "an argument of the wrong kind is told what is allowed") {
