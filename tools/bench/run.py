@@ -36,6 +36,7 @@ PROGRAMS = [
     "kv_cache.py",
     "decoding.py",
     "jax_attention.py",
+    "jax_optimizers.py",
 ]
 
 
