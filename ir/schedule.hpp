@@ -11,6 +11,7 @@ namespace kiln::ir {
 enum class Knob : std::uint8_t {
   warps,
   stages,
+  occupancy,
   blocks,
   overlap,
   ping_pong,
@@ -20,10 +21,9 @@ enum class Knob : std::uint8_t {
   multicast
 };
 
-inline constexpr std::array<std::string_view, 9> knob_names{
-    "warps",     "stages",     "blocks",   "overlap",
-    "ping_pong", "persistent", "balanced", "left_in_registers",
-    "multicast"};
+inline constexpr std::array<std::string_view, 10> knob_names{
+    "warps",      "stages",   "occupancy",         "blocks",   "overlap", "ping_pong",
+    "persistent", "balanced", "left_in_registers", "multicast"};
 
 constexpr std::string_view name_of(Knob knob) { return knob_names[static_cast<std::size_t>(knob)]; }
 constexpr bool is_flag(Knob knob) { return knob > Knob::blocks; }
@@ -38,6 +38,8 @@ struct Schedule {
   int warps = 0;
   /// The most tiles of a loop's load that are in shared memory at once, or likewise 0.
   int stages = 0;
+  /// The blocks that should fit one processor, and so share its registers and shared memory.
+  int occupancy = 1;
 
   // The rest apply to sm_90a alone.
   /// The blocks of a cluster that share a program without dots, or likewise 0.

@@ -39,6 +39,7 @@ class SettingNames {
 
 std::vector<int> values_of(Knob knob) {
   if (is_flag(knob)) return {0, 1};
+  if (knob == Knob::occupancy) return {1, 2, 3, 4};
   if (knob == Knob::blocks) return {1, 2, 4, 8};
   return knob == Knob::warps ? std::vector{1, 2, 4, 8, 12, 16} : std::vector{1, 2, 3, 4, 6};
 }

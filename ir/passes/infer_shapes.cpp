@@ -169,6 +169,7 @@ class ShapeInference {
       switch (knob) {
         case Knob::warps: grid.schedule.warps = setting; break;
         case Knob::stages: grid.schedule.stages = setting; break;
+        case Knob::occupancy: grid.schedule.occupancy = std::max(setting, 1); break;
         case Knob::blocks: grid.schedule.blocks = setting; break;
         case Knob::overlap: grid.schedule.overlap = setting != 0; break;
         case Knob::ping_pong: grid.schedule.ping_pong = setting != 0; break;

@@ -97,7 +97,7 @@ class TileLowering {
   }
 
   /// Whether only the last index changes in that direction, and by one.
-  [[nodiscard]] bool is_adjacent(AxisFacts IndexFacts::* along) const {
+  [[nodiscard]] bool is_adjacent(AxisFacts IndexFacts::*along) const {
     const auto is_level = [&](const AxisAccess& axis) {
       return axis.repeats || (analysis_[axis.index].*along).is(0);
     };
@@ -183,12 +183,12 @@ class TileLowering {
   }
 
   void find_boxes(AccessPattern& pattern) const {
-    const Parameter& tensor = kernel_.parameters[op_.parameter];
     if (!pattern.has_adjacent_columns || !analysis_[axes_.back().index].down.is(0)) return;
     AccessPattern boxed = pattern;
     for (std::size_t axis = 0; axis + 1 < axes_.size(); ++axis) {
-      if (tensor.kind != Parameter::Kind::scratch && tensor.axes[axis].broadcasts) return;
       const Value index = axes_[axis].index;
+      const bool may_repeat = axes_[axis].may_repeat != no_value;
+      if (axes_[axis].repeats || (may_repeat && kernel_.shape(index).is_tile())) return;
       const AxisFacts down = analysis_[index].down;
       const int rows = kernel_.shape(index).rows;
       if (down.is(0)) continue;
@@ -209,8 +209,11 @@ class TileLowering {
   Value corner_of(const AxisAccess& axis) {
     const AxisFacts down = analysis_[axis.index].down;
     const bool is_one_box = down.length == 0 || down.counts_groups;
-    const Value first =
+    Value first =
         analysis_.part_of(axis.index, {is_one_box ? std::optional(0) : std::nullopt, 0}, b_);
+    if (axis.may_repeat != no_value)
+      first =
+          b_.apply(Opcode::select, {axis.may_repeat, b_.integer(0, kernel_.dtype(first)), first});
     if (kernel_.dtype(first) == DType::i32) return first;
     // An aligned tensor ends before the largest i32. The limits are aligned too.
     const Value above = b_.apply(Opcode::max, {b_.cast(first, DType::i64), b_.integer(-(1 << 30))});

@@ -79,6 +79,15 @@ class TileAccesses {
   std::vector<bool> tensors_;
 };
 
+/// A tensor that may repeat is a bias or a mask, whose rows are as ragged as the call's lengths.
+/// Its alignment is worth a second binary only where reading it sets the pace.
+bool is_large_table(const Tensor& tensor) {
+  constexpr std::int64_t least = 256;
+  const std::size_t rank = tensor.rank();
+  return rank >= 2 && ir::is_float(tensor.dtype()) && tensor.shape()[rank - 2] >= least &&
+         tensor.shape()[rank - 1] >= least;
+}
+
 }  // namespace
 
 std::vector<bool> tensors_with_tile_columns(const ir::Kernel& kernel) {
@@ -108,8 +117,8 @@ void classify_layout(const ir::Parameter& parameter, const Tensor& tensor,
     specialized.has_unit_stride = specialized.is_transposed = true;
     inner = last - 1;
   }
-  // A tensor that may repeat is a bias or a mask, whose rows are as ragged as the call's lengths.
-  if (!specialized.has_unit_stride || parameter.axes[last].broadcasts || tensor.size() == 0) return;
+  if (!specialized.has_unit_stride || tensor.size() == 0) return;
+  if (parameter.axes[last].broadcasts && !is_large_table(tensor)) return;
   const auto per_vector = static_cast<std::int64_t>(16 / size_of(tensor.dtype()));
   bool is_aligned = reinterpret_cast<std::uintptr_t>(tensor.data()) % 16 == 0 &&
                     tensor.shape()[inner] % per_vector == 0;

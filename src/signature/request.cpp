@@ -160,9 +160,10 @@ class ImaginedCall {
       // The command line's fills say nothing of a key.
       if (read_scalar(word) || word.find("..") != std::string_view::npos) continue;
       if (word != "unit-stride" && word != "strided" && word != "transposed" && word != "one-row" &&
-          word != "one-column") {
-        refuse_value(name,
-                     "after ':' write unit-stride, strided, transposed, one-row or one-column");
+          word != "one-column" && word != "aligned") {
+        refuse_value(
+            name,
+            "after ':' write aligned, unit-stride, strided, transposed, one-row or one-column");
       }
       words.classes.push_back(word);
     }
@@ -286,7 +287,10 @@ class ImaginedCall {
       argument.is_aligned = size * size_of(parameters_[index].type.in(types)) % 16 == 0;
     }
     for (const std::string_view word : words) {
-      if (word == "transposed") continue;
+      if (word == "aligned" && words.size() > 1)
+        refuse_value(parameters_[index].name, "'aligned' stands alone");
+      if (word == "aligned") argument.is_aligned = argument.has_unit_stride;
+      if (word == "transposed" || word == "aligned") continue;
       if (word == "strided") argument.has_unit_stride = argument.is_transposed = false;
       if (!word.starts_with("one-")) {
         argument.is_aligned = false;
@@ -297,6 +301,7 @@ class ImaginedCall {
         refuse_value(parameters_[index].name, "that axis cannot repeat");
       }
       argument.repeats |= 1U << from_last;
+      argument.is_aligned &= !axes.back().broadcasts;
     }
   }
 
@@ -340,8 +345,10 @@ class ImaginedCall {
   std::deque<std::uint64_t> nans_;
 };
 
-std::string classes_of(const ir::Specialization::Argument& argument) {
+std::string classes_of(const ir::Parameter& parameter,
+                       const ir::Specialization::Argument& argument) {
   std::string text;
+  if (argument.is_aligned && parameter.axes.back().broadcasts) text = ":aligned";
   if (!argument.is_aligned) text = argument.has_unit_stride ? ":unit-stride" : ":strided";
   if (argument.is_transposed) text += ":transposed";
   if ((argument.repeats & 2) != 0) text += ":one-row";
@@ -361,7 +368,7 @@ std::string to_words(const ir::Kernel& kernel, const ir::Specialization& special
     std::string value;
     if (parameter.is_tensor()) {
       value = name_of(parameter.type.in(specialization.types));
-      if (is_classed[i]) value += classes_of(argument);
+      if (is_classed[i]) value += classes_of(parameter, argument);
     } else if (argument.on_device) {
       value = fmt::format("{}[]", name_of(argument.device_dtype));
     } else if (parameter.kind == ir::Parameter::Kind::constant) {

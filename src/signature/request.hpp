@@ -4,7 +4,7 @@
 //   mode    = "single" | "list" | "dense" | "strided2" | "strided4" | "strided16"
 //   value   = number | "none" | tensor | NAME
 //   tensor  = [dtype] ["[" (size {"," size} | NAME) "]"] {":" class}
-//   class   = "unit-stride" | "strided" | "one-row" | "one-column"
+//   class   = "aligned" | "unit-stride" | "strided" | "transposed" | "one-row" | "one-column"
 //
 // NAME is a parameter, a type variable or a dimension. As a value, it repeats that name's value.
 #pragma once

@@ -76,13 +76,14 @@ void Printer::print() {
 
   // Of the registers that one thread of each group has, the producers keep what they need.
   const int groups = grid_.groups();
-  const int all = 512 / (groups + 1) / 8 * 8 * (groups + 1);
+  const int all = grid_.even_registers() * (groups + 1);
+  const bool is_scarce = groups > 1 || grid_.occupancy() > 1;
   const bool holds_tiles =
       regions.contains(gatherers) ||
       contains(*regions[loader], [](const Op& op) { return op.code == Opcode::combine; });
   const int kept = groups > 2 ? 32 : (holds_tiles ? 40 : 24);
   out_.open("if (group < 0)");
-  if (groups > 1) out_.line("give_up_registers<{}>();", kept);
+  if (is_scarce) out_.line("give_up_registers<{}>();", kept);
   // A whole warp runs the loader, so that its scalars live in uniform registers.
   out_.open("if (agreed(threadIdx.x / 32) == 0)");
   for (std::size_t i = 0; i < maps_.size(); ++i) out_.line("prefetch(arguments.map{});", i);
@@ -93,7 +94,7 @@ void Printer::print() {
   }
   out_.close();
   out_.reopen("else");
-  if (groups > 1) out_.line("take_registers<{}>();", (all - kept) / groups / 8 * 8);
+  if (is_scarce) out_.line("take_registers<{}>();", (all - kept) / groups / 8 * 8);
   print_role(*regions[consumers]);
   out_.close();
 }

@@ -87,6 +87,19 @@ void Printer::print_load_shared(const Op& op) {
   }
   const int vector = vector_between(layout, buffer, op.attributes.flag);
   const Shape padded = layout.orient(layout.padded(layout.orient(shape)));
+  // One by one, each pair of a row would keep an address in a register.
+  const bool takes_blocks = ir::is_half(buffer.dtype) && layout.is_mma() && layout.across == 1 &&
+                            !layout.is_transposed && !op.attributes.flag && shape == padded &&
+                            shape == buffer.shape && shape.columns % 16 == 0 &&
+                            buffer.fill == Buffer::Fill::tma;
+  if (takes_blocks) {
+    const std::string pairs = code_.fresh_name("pairs");
+    out_.line("u32 {}[{}];", pairs, layout.slots(shape) / 2);
+    out_.line("load_pairs<{}, {}>({}, {}.offset, layout{});", buffer.rows(), shape.columns, pairs,
+              code_.text(tile), number);
+    return out_.line("UNROLL for (int i = 0; i < {}; ++i) {}[i] = {}[i / 2] >> i % 2 * 16;",
+                     layout.slots(shape), name, pairs);
+  }
   if (shape == buffer.shape && shape.rows == 1 && shape.columns == padded.columns &&
       !layout.is_transposed) {
     const std::string first = code_.fresh_name("first");

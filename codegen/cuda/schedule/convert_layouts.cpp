@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <tuple>
 #include <utility>
 
@@ -56,9 +57,28 @@ class LayoutConverter {
   }
 
   void prepare_loop(Op& op, Builder& builder) {
+    if (grid_.budget.stages_all_loads) share_outer_factors(op, builder);
     const LoopView loop{op};
     for (std::size_t i = 0; i < loop.variables(); ++i)
       pass_on(loop.initial(i), op.results[i], builder);
+  }
+
+  void share_outer_factors(Op& loop, Builder& builder) {
+    constexpr std::size_t most_bytes = 128;
+    const std::vector<Value> outer = captures_of(loop);
+    std::vector<std::pair<Op*, std::size_t>> uses;
+    std::set<Value> tiles;
+    std::size_t bytes = 0;
+    walk(loop.blocks[0], [&](Op& op) {
+      for (std::size_t side = 0; op.code == Opcode::dot && side < 2; ++side) {
+        const Value tile = op.operands[side];
+        if (!grid_.is_in_registers(tile) || std::ranges::count(outer, tile) == 0) continue;
+        uses.emplace_back(&op, side);
+        if (tiles.insert(tile).second) bytes += grid_.slots(tile) * size_of(kernel_.dtype(tile));
+      }
+    });
+    if (bytes <= most_bytes) return;
+    for (const auto& [op, side] : uses) op->operands[side] = shared_factor(*op, side, builder);
   }
 
   void convert_operands(Op& op, Builder& builder) {
@@ -185,17 +205,23 @@ class LayoutConverter {
     return made_.at(key);
   }
 
-  Value factor(const Op& op, std::size_t side, Builder& builder) {
+  Value shared_factor(const Op& op, std::size_t side, Builder& builder) {
     Dot& dot = grid_.dots[op.attributes.number];
+    const Value tile = op.operands[side];
+    const bool is_transposed =
+        dot.instruction->transposes ? spills_transposed(tile) : dot.must_transpose(side);
+    dot.is_transposed[side] ^= is_transposed;
+    return in_shared_memory(tile, is_transposed, builder);
+  }
+
+  Value factor(const Op& op, std::size_t side, Builder& builder) {
+    const Dot& dot = grid_.dot_of(op);
     Value tile = op.operands[side];
     if (grid_.storage(tile) != Storage::shared) {
       const std::optional<Layout> left = left_layout(grid_, dot);
       if (side == 0 && left && (!grid_.is_in_registers(tile) || grid_.layout_of(tile) == *left))
         return packed(tile, grid_.add(*left), builder);
-      const bool is_transposed =
-          dot.instruction->transposes ? spills_transposed(tile) : dot.must_transpose(side);
-      dot.is_transposed[side] ^= is_transposed;
-      tile = in_shared_memory(tile, is_transposed, builder);
+      tile = shared_factor(op, side, builder);
     }
     make_room(grid_.buffer_of(tile), dot, side);
     return tile;

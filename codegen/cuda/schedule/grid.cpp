@@ -27,6 +27,12 @@ ir::Block& Grid::program(RoleNumber role) {
   return const_cast<ir::Block&>(std::as_const(*this).program(role));
 }
 
+int Grid::occupancy() const {
+  // This is asked before it is known whether there will be producers.
+  const int most_threads = 32 * warps() / blocks + (features.has_tma ? 128 : 0);
+  return std::min(schedule.occupancy, std::max(1024 / most_threads, 1));
+}
+
 int Grid::readers_of(const Buffer& ring) const {
   if (ring.fill != Buffer::Fill::words) return warps() * (ring.is_shared_by_cluster ? cluster : 1);
   int all = 0;

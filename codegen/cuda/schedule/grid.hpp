@@ -203,6 +203,10 @@ struct Grid {
   [[nodiscard]] bool is_balanced() const { return is_persistent() && schedule.balanced == true; }
   /// Of one block. The producers have a warp group to themselves.
   [[nodiscard]] int threads() const { return 32 * warps() / blocks + (has_producer() ? 128 : 0); }
+  /// As the schedule asks, unless that leaves a thread fewer than 64 registers.
+  [[nodiscard]] int occupancy() const;
+  /// What each thread starts with, if there are producers.
+  [[nodiscard]] int even_registers() const { return 512 / ((groups() + 1) * occupancy()) / 8 * 8; }
   /// The warps that must release a slot of the ring.
   [[nodiscard]] int readers_of(const Buffer& ring) const;
 

@@ -34,8 +34,12 @@ Grid drop_private_barriers(Grid grid);
 /// other goes through shared memory.
 Grid shuffle_gathers(Grid grid);
 
+/// Works a dot's factor out before a loop that does not change it.
+Grid hoist_factors(Grid grid);
+
 /// Brings each operand into the layout or the buffer that its user needs, and splits each reduction
-/// into a thread's part and a `combine`.
+/// into a thread's part and a `combine`. Factors from before a loop wait in shared memory, if they
+/// would take many registers.
 Grid convert_layouts(Grid grid);
 
 /// Where a loop only scales a total and adds sums to it, threads keep partial totals, and combine
@@ -50,6 +54,7 @@ Grid skip_idle_rows(Grid grid);
 Grid store_by_tma(Grid grid);
 
 /// Moves arithmetic that serves one operation next to it, and so each wait as late as it can go.
+/// Dots that add to each other's results come together, so that none waits for the one before.
 Grid sink_to_users(Grid grid);
 
 /// Puts a `wait` before the first reader of each slot, and a `release` after the last.

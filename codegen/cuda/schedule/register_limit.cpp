@@ -37,7 +37,7 @@ int peak_registers(const Grid& grid, const std::vector<int>& use_counts, const B
 
 int least_resident_blocks(const Grid& grid) {
   constexpr int large_tile = 64, for_the_rest = 16, unit = 8;
-  if (!grid.dots.empty()) return 1;
+  if (!grid.dots.empty() || grid.occupancy() > 1) return grid.occupancy();
   const int tiles =
       peak_registers(grid, count_uses(grid.kernel, grid.kernel.body), grid.program(), {});
   const int needed = round_up(tiles + for_the_rest, unit);

@@ -25,6 +25,7 @@ constexpr std::array passes{
     Pass{"assign_layouts", assign_layouts},
     Pass{"drop_private_barriers", drop_private_barriers},
     Pass{"shuffle_gathers", shuffle_gathers},
+    Pass{"hoist_factors", hoist_factors},
     Pass{"convert_layouts", convert_layouts},
     Pass{"defer_reductions", defer_reductions},
     Pass{"skip_idle_rows", skip_idle_rows},
@@ -81,7 +82,9 @@ int choose_stages(Grid grid, int shared_bytes) {
   grid.budget = {.stages = 4, .slots_outside_loops = 2};
   grid = stage_loads(std::move(grid));
   int room = 48 * 1024;
-  if (grid.has_producer()) room = grid.groups() > 1 ? shared_bytes - 4096 : shared_bytes / 2;
+  if (grid.has_producer())
+    room = grid.groups() * grid.occupancy() > 1 ? shared_bytes - 4096 : shared_bytes / 2;
+  room = std::min(room, shared_bytes);
   for (int stages = 4; stages > 2; --stages) {
     if (staged_bytes(grid) <= room) return stages;
     for (Buffer& buffer : grid.buffers) buffer.depth -= buffer.depth == stages ? 1 : 0;
@@ -106,27 +109,30 @@ std::vector<Budget> budgets_for(int stages) {
 }
 
 Grid run_passes(Grid start, const ir::Program& program, const PassObserver& observe) {
+  const Grid unscheduled = start.schedule.occupancy > 1 ? start : Grid{};
   start = select_instructions(std::move(start));
   if (observe) observe("select_instructions", start);
   start = promote_sums(std::move(start));
   if (observe) observe("promote_sums", start);
   const int asked = start.schedule.stages;
+  const int occupancy = start.occupancy();
+  // The driver keeps 1 KiB for each block.
+  const int room = (program.shared_bytes + 1024) / occupancy - 1024;
   int least_bytes = 0;
-  const std::vector<Budget> budgets =
-      budgets_for(asked > 0 ? asked : choose_stages(start, program.shared_bytes));
+  const std::vector<Budget> budgets = budgets_for(asked > 0 ? asked : choose_stages(start, room));
   for (const Budget& budget : budgets) {
     Grid grid = start;
     grid.budget = budget;
     for (const Pass& pass : passes) {
       grid = pass.run(std::move(grid));
       if (observe) observe(pass.name, grid);
-      if (&budget != &budgets.back() && staged_bytes(grid) > program.shared_bytes) {
+      if (&budget != &budgets.back() && staged_bytes(grid) > room) {
         grid.shared_bytes = staged_bytes(grid);
         break;
       }
     }
     least_bytes = grid.shared_bytes;
-    if (least_bytes > program.shared_bytes) continue;
+    if (least_bytes > room) continue;
     if (budget.stages < std::max(asked, 2) && asked != 1) {
       grid.remark(grid.location,
                   fmt::format("shared memory has room for only {} stage{} of this grid's loads",
@@ -135,6 +141,13 @@ Grid run_passes(Grid start, const ir::Program& program, const PassObserver& obse
     }
     verify(grid);
     return grid;
+  }
+  if (occupancy > 1) {
+    start = unscheduled;
+    start.schedule.occupancy = occupancy - 1;
+    start.remark(start.location,
+                 fmt::format("shared memory has no room for an occupancy of {}", occupancy));
+    return run_passes(std::move(start), program, observe);
   }
   ir::fail(start.location,
            fmt::format("this grid needs {} bytes of shared memory, but sm_{} has {}", least_bytes,

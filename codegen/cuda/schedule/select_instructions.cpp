@@ -168,7 +168,7 @@ class DotSelector {
     int most = instruction.most_columns;
     // ptxas must fit each wgmma into an even share of the registers: 128 with three groups and a
     // producer, and 96 with four.
-    if (instruction.is_async) most = std::min(most, 384 - 16 * grid_.warps());
+    if (instruction.is_async) most = std::min(most, 2 * (grid_.even_registers() - 32));
     if (share > most || (instruction.is_async && share % instruction.share_step != 0))
       return std::nullopt;
     if (instruction.method == Method::split &&

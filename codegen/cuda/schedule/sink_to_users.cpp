@@ -14,7 +14,8 @@ class UserSinker {
       : grid_(grid), uses_(use_counts), block_(block) {}
 
   void run() {
-    const std::unordered_set<Value> fused = find_fused_tiles(grid_, uses_, block_);
+    std::unordered_set<Value> fused = find_fused_tiles(grid_, uses_, block_);
+    fused.merge(chained_sums());
     std::vector<Op> old = std::exchange(block_.ops, {});
     std::vector<Value> rows;
     for (Op& op : old) {
@@ -34,6 +35,20 @@ class UserSinker {
   }
 
  private:
+  /// The results of asynchronous dots that are only added to by the next dot, with no loop or
+  /// branch in between.
+  [[nodiscard]] std::unordered_set<Value> chained_sums() const {
+    std::unordered_set<Value> sums;
+    Value last = no_value;
+    for (const Op& op : block_.ops) {
+      if (!op.blocks.empty()) last = no_value;
+      if (op.code != Opcode::dot) continue;
+      if (op.operands[2] == last && uses_[last] == 1) sums.insert(last);
+      last = grid_.can_overlap(op) ? op.result() : no_value;
+    }
+    return sums;
+  }
+
   /// With a stack of its own, since a chain may be very long.
   void place_held(Value value) {
     for (std::vector<std::pair<Value, bool>> stack{{value, false}}; !stack.empty();) {

@@ -26,6 +26,8 @@ constexpr int slots_of_rows = 4;
 struct Demand {
   /// By a dot as it is, by a dot after some arithmetic, and by anything but a dot.
   bool is_factor = false, feeds_dot = false, is_computed_on = false;
+  /// By a dot, if only through a branch, such as the one around a mask.
+  bool reaches_dot = false;
   /// By a dot whose depth is padded.
   bool needs_zeros = false;
 };
@@ -36,16 +38,21 @@ std::vector<Demand> find_demands(const Grid& grid) {
   std::vector<Demand> demands(grid.kernel.values.size());
   for (const Op* op : std::views::reverse(ops)) {
     for (const Block& block : op->blocks) {
-      for (const Value yielded : block.yields) demands[yielded].is_computed_on = true;
+      for (std::size_t i = 0; i < block.yields.size(); ++i) {
+        Demand& demand = demands[block.yields[i]];
+        demand.is_computed_on = true;
+        demand.reaches_dot |= op->code == Opcode::branch && demands[op->results[i]].reaches_dot;
+      }
     }
-    const bool passes_on = (is_pointwise(op->code) || op->code == Opcode::transpose) &&
-                           demands[op->result()].feeds_dot;
+    const bool passes_on = is_pointwise(op->code) || op->code == Opcode::transpose;
+    const Demand later = passes_on ? demands[op->result()] : Demand{};
     for (std::size_t i = 0; i < op->operands.size(); ++i) {
       Demand& demand = demands[op->operands[i]];
       const bool is_multiplied = op->code == Opcode::dot && i < 2;
       const bool is_factor = is_multiplied && !grid.dot_of(*op).must_transpose(i);
       (is_factor ? demand.is_factor : demand.is_computed_on) = true;
-      demand.feeds_dot |= is_multiplied || passes_on;
+      demand.feeds_dot |= is_multiplied || later.feeds_dot;
+      demand.reaches_dot |= is_multiplied || later.reaches_dot;
       if (is_factor)
         demand.needs_zeros |= grid.dot_of(*op).depth % grid.dot_of(*op).instruction->depth != 0;
     }
@@ -68,7 +75,7 @@ class LoadStager {
     if (can_copy && grid_.features.has_tma && contains(whole, is_async_dot))
       grid_.roles.push_back({"loader", 1});
     visit_reads(whole, nullptr, [&](const Op& read, const Op* loop, const Block& block) {
-      if (is_candidate(read, loop)) plan_copy(read, loop, block);
+      if (is_candidate(read, loop) && !is_reread(read, block)) plan_copy(read, loop, block);
       if (!plans_.contains(read.result())) remark_on_direct_read(read);
     });
     walk(grid_.program(), [&](const Op& op) {
@@ -89,11 +96,7 @@ class LoadStager {
           std::ranges::count(block.ops, Opcode::copy, &Op::code) == 0) {
         return;
       }
-      const auto is_twin = [&](const Op& other) {
-        return other.code == Opcode::read && other.operands == read.operands &&
-               plans_.contains(other.result());
-      };
-      if (const auto twin = std::ranges::find_if(block.ops, is_twin); twin != block.ops.end()) {
+      if (const Op* twin = staged_twin_of(read, block)) {
         twins_[read.result()] = twin->result();
         return;
       }
@@ -127,8 +130,24 @@ class LoadStager {
     const Demand& demand = demands_[read.result()];
     if (!addressing_.is_addressable(read.result())) return false;
     if (!demand.is_computed_on) return true;
-    return demand.feeds_dot && loop != nullptr && grid_.budget.stages_all_loads &&
-           read.pattern.vector > 1;
+    const bool is_matrix = grid_.kernel.shape(read.result()).is_matrix();
+    return (is_matrix && grid_.has_producer() ? demand.reaches_dot : demand.feeds_dot) &&
+           loop != nullptr && grid_.budget.stages_all_loads && read.pattern.vector > 1;
+  }
+
+  [[nodiscard]] const Op* staged_twin_of(const Op& read, const Block& block) const {
+    const auto twin = std::ranges::find_if(block.ops, [&](const Op& other) {
+      return other.code == Opcode::read && other.operands == read.operands &&
+             plans_.contains(other.result());
+    });
+    return twin != block.ops.end() ? &*twin : nullptr;
+  }
+
+  /// An author reads a tile again so that a rare path costs the usual one nothing.
+  [[nodiscard]] bool is_reread(const Op& read, const Block& block) const {
+    const Op* twin = staged_twin_of(read, block);
+    return twin != nullptr && !demands_[read.result()].is_factor &&
+           !demands_[twin->result()].is_factor;
   }
 
   [[nodiscard]] std::optional<std::string> why_no_tma(const Op& read, const Buffer& buffer) const {
