@@ -33,6 +33,14 @@ int Grid::occupancy() const {
   return std::min(schedule.occupancy, std::max(1024 / most_threads, 1));
 }
 
+int Grid::lasting_bytes() const {
+  int bytes = 0;
+  for (const Buffer& buffer : buffers) {
+    if (has_producer() || buffer.depth > 1) bytes += buffer.bytes();
+  }
+  return bytes;
+}
+
 int Grid::readers_of(const Buffer& ring) const {
   if (ring.fill != Buffer::Fill::words) return warps() * (ring.is_shared_by_cluster ? cluster : 1);
   int all = 0;

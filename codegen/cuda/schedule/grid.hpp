@@ -177,6 +177,7 @@ struct Grid {
   ir::Location location;
   ir::Schedule schedule;
   GpuFeatures features;
+  int most_shared_bytes = 0;
   Budget budget;
 
   std::vector<Role> roles;
@@ -207,6 +208,8 @@ struct Grid {
   [[nodiscard]] int occupancy() const;
   /// What each thread starts with, if there are producers.
   [[nodiscard]] int even_registers() const { return 512 / ((groups() + 1) * occupancy()) / 8 * 8; }
+  /// Those of the buffers that can share no memory, as far as is known before they are allocated.
+  [[nodiscard]] int lasting_bytes() const;
   /// The warps that must release a slot of the ring.
   [[nodiscard]] int readers_of(const Buffer& ring) const;
 

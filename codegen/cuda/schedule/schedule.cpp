@@ -54,7 +54,8 @@ Grid grid_of(const ir::Program& program, const ir::Stage& stage) {
             .host = &program.kernel.body,
             .location = op.location,
             .schedule = op.schedule,
-            .features = features_of(program.sm)};
+            .features = features_of(program.sm),
+            .most_shared_bytes = program.shared_bytes};
   for (const auto* inputs : {&stage.shared_inputs, &stage.member_inputs}) {
     for (const ir::Value value : *inputs) grid.kernel.inputs.push_back({value});
   }
@@ -67,16 +68,6 @@ Grid grid_of(const ir::Program& program, const ir::Stage& stage) {
   return grid;
 }
 
-/// The bytes that staged loads alone take.
-int staged_bytes(const Grid& grid) {
-  int bytes = 0;
-  for (const Buffer& buffer : grid.buffers) {
-    const bool is_throughout = grid.has_producer() || buffer.depth > 1;
-    if (is_throughout) bytes += buffer.bytes();
-  }
-  return bytes;
-}
-
 /// Up to four, but where several blocks could share a processor, no more than leaves them room.
 int choose_stages(Grid grid, int shared_bytes) {
   grid.budget = {.stages = 4, .slots_outside_loops = 2};
@@ -86,7 +77,7 @@ int choose_stages(Grid grid, int shared_bytes) {
     room = grid.groups() * grid.occupancy() > 1 ? shared_bytes - 4096 : shared_bytes / 2;
   room = std::min(room, shared_bytes);
   for (int stages = 4; stages > 2; --stages) {
-    if (staged_bytes(grid) <= room) return stages;
+    if (grid.lasting_bytes() <= room) return stages;
     for (Buffer& buffer : grid.buffers) buffer.depth -= buffer.depth == stages ? 1 : 0;
   }
   return 2;
@@ -95,16 +86,17 @@ int choose_stages(Grid grid, int shared_bytes) {
 /// The best first.
 std::vector<Budget> budgets_for(int stages) {
   std::vector<Budget> budgets{{stages, 2, true, true, true}};
-  const auto add = [&](int most, int least, bool is_generous) {
+  const auto add = [&](int most, int least, bool stages_all_loads, bool adds_by_tma) {
     for (int count = most; count >= least; --count) {
       for (const int outside : {2, 1})
-        budgets.push_back({count, outside, is_generous, is_generous, false});
+        budgets.push_back({count, outside, stages_all_loads, adds_by_tma, false});
     }
   };
-  add(stages, 2, true);
-  add(stages, 2, false);
-  add(1, 1, true);
-  add(1, 1, false);
+  add(stages, 2, true, true);
+  add(stages, 2, true, false);
+  add(stages, 2, false, false);
+  add(1, 1, true, true);
+  add(1, 1, false, false);
   return budgets;
 }
 
@@ -126,8 +118,8 @@ Grid run_passes(Grid start, const ir::Program& program, const PassObserver& obse
     for (const Pass& pass : passes) {
       grid = pass.run(std::move(grid));
       if (observe) observe(pass.name, grid);
-      if (&budget != &budgets.back() && staged_bytes(grid) > room) {
-        grid.shared_bytes = staged_bytes(grid);
+      if (&budget != &budgets.back() && grid.lasting_bytes() > room) {
+        grid.shared_bytes = grid.lasting_bytes();
         break;
       }
     }
@@ -160,9 +152,10 @@ Grid run_passes(Grid start, const ir::Program& program, const PassObserver& obse
 
 Grid schedule(const ir::Program& program, const ir::Stage& stage, const PassObserver& observe) {
   Grid grid = grid_of(program, stage);
-  if (const int blocks = blocks_wanted(grid); blocks > 1) {
+  if (const ir::Schedule wanted = spread_schedule(grid); wanted.blocks > 1) {
     Grid spread = grid;
-    spread.blocks = blocks;
+    spread.schedule = wanted;
+    const int blocks = spread.blocks = wanted.blocks;
     spread = run_passes(std::move(spread), program, observe);
     const std::optional<std::string> obstacle = why_not_spread(spread);
     if (!obstacle) return spread;
