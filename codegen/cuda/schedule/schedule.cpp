@@ -110,6 +110,7 @@ Grid run_passes(Grid start, const ir::Program& program, const PassObserver& obse
   const int occupancy = start.occupancy();
   // The driver keeps 1 KiB for each block.
   const int room = (program.shared_bytes + 1024) / occupancy - 1024;
+  start.most_shared_bytes = room;
   int least_bytes = 0;
   const std::vector<Budget> budgets = budgets_for(asked > 0 ? asked : choose_stages(start, room));
   for (const Budget& budget : budgets) {
