@@ -13,20 +13,24 @@ namespace {
 /// Empty if they are not known, or are many.
 using Candidates = std::set<std::uint64_t>;
 
-Candidates candidates_of(const Kernel& kernel, const Op& op, Evaluator evaluate,
-                         const std::map<Value, Candidates>& known) {
-  if (op.code == Opcode::constant) return {op.literal.bits};
-  std::array<Candidates, 3> operands{{{0}, {0}, {0}}};
-  for (std::size_t i = 0; i < op.operands.size(); ++i)
-    operands[i] = known.contains(op.operands[i]) ? known.at(op.operands[i]) : Candidates();
+Candidates results_of(Evaluator evaluate, const std::array<Candidates, 3>& operands, bool is_bool) {
   Candidates results;
   for (const std::uint64_t a : operands[0]) {
     for (const std::uint64_t b : operands[1]) {
       for (const std::uint64_t c : operands[2]) results.insert(evaluate(a, b, c));
     }
   }
-  if (results.empty() && kernel.dtype(op.result()) == DType::boolean) return {0, 1};
+  if (results.empty() && is_bool) return {0, 1};
   return results;
+}
+
+Candidates candidates_of(const Kernel& kernel, const Op& op, Evaluator evaluate,
+                         const std::map<Value, Candidates>& known) {
+  if (op.code == Opcode::constant) return {op.literal.bits};
+  std::array<Candidates, 3> operands{{{0}, {0}, {0}}};
+  for (std::size_t i = 0; i < op.operands.size(); ++i)
+    operands[i] = known.contains(op.operands[i]) ? known.at(op.operands[i]) : Candidates();
+  return results_of(evaluate, operands, kernel.dtype(op.result()) == DType::boolean);
 }
 
 bool is_threshold(const std::vector<Op>& ops, Value result) {
@@ -88,6 +92,8 @@ LengthChoice::LengthChoice(const Kernel& kernel, const std::vector<Op>& ops, Val
     for (std::size_t i = 0; i < op.operands.size(); ++i)
       step.operands.at(i) = register_of(op.operands[i]);
     if (!is_literal) {
+      step.operand_count = op.operands.size();
+      step.is_bool = kernel.dtype(op.result()) == DType::boolean;
       step.evaluate =
           evaluator(op.code, kernel.dtype(op.operands.back()), kernel.dtype(op.result()));
       if (step.evaluate == nullptr) refuse("be plain arithmetic on dimensions");
@@ -119,6 +125,21 @@ LengthChoice::LengthChoice(const Kernel& kernel, const std::vector<Op>& ops, Val
                           name_of(kernel.dtype(result)), body, texts.at(result));
 }
 
+std::vector<std::uint64_t> LengthChoice::candidates(const std::vector<bool>& is_zero) const {
+  std::vector<Candidates> known;
+  for (const Step& step : steps_) {
+    Candidates all{step.bits};
+    if (step.evaluate != nullptr) {
+      std::array<Candidates, 3> operands{{{0}, {0}, {0}}};
+      for (std::size_t i = 0; i < step.operand_count; ++i) operands[i] = known[step.operands[i]];
+      all = results_of(step.evaluate, operands, step.is_bool);
+    }
+    const bool is_free = step.dimension >= 0 && !is_zero[step.dimension];
+    known.push_back(is_free || all.size() > most_candidates ? Candidates() : std::move(all));
+  }
+  return {known[result_].begin(), known[result_].end()};
+}
+
 std::string LengthChoice::summary() const {
   return function_.empty() ? threshold_ : "by " + dimensions_;
 }
@@ -135,7 +156,7 @@ std::uint64_t LengthChoice::choose(std::span<const std::int64_t> dimensions) con
   // Each is written before it is read, but for the first, which stands for a missing operand.
   std::array<std::uint64_t, most_steps> registers;
   registers[0] = 0;
-  for (std::size_t i = 0; const auto& [evaluate, from, bits, dimension] : steps_) {
+  for (std::size_t i = 0; const auto& [evaluate, from, bits, dimension, count, is_bool] : steps_) {
     if (evaluate != nullptr) {
       registers[i++] = evaluate(registers[from[0]], registers[from[1]], registers[from[2]]);
     } else {

@@ -20,6 +20,8 @@ class LengthChoice {
   /// As Scalar::bits.
   [[nodiscard]] std::uint64_t choose(std::span<const std::int64_t> dimensions) const;
   [[nodiscard]] const std::vector<std::uint64_t>& candidates() const { return candidates_; }
+  /// Those that are left if these dimensions are 0.
+  [[nodiscard]] std::vector<std::uint64_t> candidates(const std::vector<bool>& is_zero) const;
   /// "n <= 8", or if it is longer, "by m, n".
   [[nodiscard]] std::string summary() const;
   /// Text that parses back to it: a function of that name, if it needs one, and the default itself.
@@ -34,6 +36,8 @@ class LengthChoice {
     std::array<std::size_t, 3> operands{};
     std::uint64_t bits = 0;
     int dimension = -1;
+    std::size_t operand_count = 0;
+    bool is_bool = false;
 
     friend bool operator==(const Step&, const Step&) = default;
   };

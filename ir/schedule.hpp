@@ -17,13 +17,14 @@ enum class Knob : std::uint8_t {
   persistent,
   balanced,
   left_in_registers,
-  multicast
+  multicast,
+  early_launch
 };
 
-inline constexpr std::array<std::string_view, 9> knob_names{
+inline constexpr std::array<std::string_view, 10> knob_names{
     "warps",     "stages",     "blocks",   "overlap",
     "ping_pong", "persistent", "balanced", "left_in_registers",
-    "multicast"};
+    "multicast", "early_launch"};
 
 constexpr std::string_view name_of(Knob knob) { return knob_names[static_cast<std::size_t>(knob)]; }
 constexpr bool is_flag(Knob knob) { return knob > Knob::blocks; }
@@ -55,6 +56,9 @@ struct Schedule {
   bool left_in_registers = false;
   /// Blocks run in pairs, which fetch a tile once if both need it.
   bool multicast = false;
+  /// Its blocks take their places while the stage before it runs, and so do those of the launch
+  /// after it while it runs. Each then waits there for its turn.
+  bool early_launch = false;
 };
 
 }  // namespace kiln::ir

@@ -27,7 +27,7 @@ class TileAccess {
   [[nodiscard]] Value where() const { return operands_[4]; }
   [[nodiscard]] Value where_is_whole() const { return operands_[5]; }
   /// The index of the box's first element, as an i32 for each axis. Where the rows are gathered
-  /// from several boxes, the index along their axis is a tile, with the index of each row.
+  /// from several boxes, each index that changes between rows is a tile, with that of each row.
   [[nodiscard]] std::span<const Value> corner() const {
     return operands_.subspan(6, operands_.size() - (is_write_ ? 7 : 6));
   }

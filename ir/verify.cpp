@@ -92,7 +92,8 @@ class Verifier {
     const Type left = kernel_.type(op.operands[0]);
     const Type right = kernel_.type(op.operands[1]);
     const DTypeSet both = kernel_.possible_dtypes(left) | kernel_.possible_dtypes(right);
-    require(left == right || may_mix_in_dot(both), op, "mixes types");
+    const bool widens = may_have_scale && left == DType::f16 && is_quarter(right.dtype);
+    require(left == right || may_mix_in_dot(both) || widens, op, "mixes types");
     require(info(op.code).accepts.contains(both), op, "refuses its type");
     const DType sum = integers.contains(both) ? DType::i32 : DType::f32;
     require(kernel_.type(op.operands[2]) == sum && kernel_.type(op.result()) == sum, op,

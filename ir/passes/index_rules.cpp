@@ -103,12 +103,20 @@ IndexFacts remainder_of(IndexFacts result, const IndexFacts& x, std::int64_t siz
   return result;
 }
 
+/// Where x / y is constant, for the same y.
+IndexFacts level_groups_of(IndexFacts result, const IndexFacts& x, std::int64_t size) {
+  for (const auto axis : both_axes) {
+    if ((x.*axis).step == 1 && !x.may_wrap) (result.*axis).length = unbroken_length(x.*axis, size);
+  }
+  return result;
+}
+
 IndexFacts division_of(Opcode code, IndexFacts result, const IndexFacts& a, const IndexFacts& b) {
   const std::int64_t size = small_constant(b).value_or(0);
   const bool is_quotient = code == Opcode::divide;
   if (is_quotient && size > 0 && a.range.low >= 0) return quotient_of(result, a, size);
-  if (!is_quotient && a.range.low >= 0 && b.down.is(0) && b.across.is(0) && b.divisor() > 0)
-    result = remainder_of(result, a, b.divisor());
+  if (a.range.low >= 0 && b.down.is(0) && b.across.is(0) && b.divisor() > 0)
+    result = (is_quotient ? level_groups_of : remainder_of)(result, a, b.divisor());
   // Neither is larger than the dividend, and `x % 0` is x.
   const Interval smaller{std::min<WideInt>(a.range.low, 0), std::max<WideInt>(a.range.high, 0)};
   if (is_quotient && size > 0) {

@@ -40,7 +40,7 @@ class TileLowering {
     std::vector<Value> operands{kernel_.parameters[op_.parameter].value, offset_, mask_, is_whole_};
     if (pattern.row_axis >= 0) {
       operands.insert(operands.end(), {where, where_is_whole});
-      for (const AxisAccess& axis : axes_) operands.push_back(corner_of(axis));
+      for (const AxisAccess& axis : axes_) operands.push_back(corner_of(axis, pattern));
     }
     if (!is_load) operands.push_back(op_.operands.back());
     // Along an axis that repeats, one row or column is read for all.
@@ -182,33 +182,46 @@ class TileLowering {
     return pattern;
   }
 
+  /// Rows go along the one axis whose index steps from row to row. The others may change between
+  /// boxes. If none steps, one may still count the groups of equal rows.
   void find_boxes(AccessPattern& pattern) const {
     const Parameter& tensor = kernel_.parameters[op_.parameter];
     if (!pattern.has_adjacent_columns || !analysis_[axes_.back().index].down.is(0)) return;
-    AccessPattern boxed = pattern;
+    std::vector<int> changing;
     for (std::size_t axis = 0; axis + 1 < axes_.size(); ++axis) {
       if (tensor.kind != Parameter::Kind::scratch && tensor.axes[axis].broadcasts) return;
       const Value index = axes_[axis].index;
-      const AxisFacts down = analysis_[index].down;
-      const int rows = kernel_.shape(index).rows;
-      if (down.is(0)) continue;
-      if (boxed.row_axis >= 0 || !is_regular(index) || size_of(kernel_.dtype(index)) < 4) return;
-      boxed.row_axis = static_cast<int>(axis);
-      if (down.counts_groups && rows % down.length == 0) {
-        boxed.equal_rows = static_cast<int>(down.length);
-        boxed.box_rows = rows / boxed.equal_rows;
-      } else if (down.step == 1) {
-        boxed.box_rows = static_cast<int>(std::gcd(down.length, rows));
-      } else {
-        return;
-      }
+      if (analysis_[index].down.is(0)) continue;
+      if (!is_regular(index) || size_of(kernel_.dtype(index)) < 4) return;
+      changing.push_back(static_cast<int>(axis));
     }
-    pattern = boxed;
+    if (!changing.empty()) choose_row_axis(changing, pattern);
   }
 
-  Value corner_of(const AxisAccess& axis) {
-    const AxisFacts down = analysis_[axis.index].down;
-    const bool is_one_box = down.length == 0 || down.counts_groups;
+  void choose_row_axis(const std::vector<int>& changing, AccessPattern& pattern) const {
+    const auto down = [&](int axis) { return analysis_[axes_[axis].index].down; };
+    const auto is_level = [&](int axis) { return down(axis).step == 0; };
+    const int rows = kernel_.shape(axes_[changing[0]].index).rows;
+    std::int64_t run = rows;
+    for (const int axis : changing) run = std::gcd(run, down(axis).length);
+    const auto stepping = std::ranges::find_if_not(changing, is_level);
+    if (changing.size() == 1 && down(changing[0]).counts_groups &&
+        run == down(changing[0]).length) {
+      pattern.row_axis = changing[0];
+      pattern.equal_rows = static_cast<int>(run);
+      pattern.box_rows = rows / pattern.equal_rows;
+    } else if (stepping != changing.end() && down(*stepping).step == 1 &&
+               std::all_of(stepping + 1, changing.end(), is_level) &&
+               (changing.size() == 1 || run > 1)) {
+      pattern.row_axis = *stepping;
+      pattern.box_rows = static_cast<int>(run);
+    }
+  }
+
+  Value corner_of(const AxisAccess& axis, const AccessPattern& pattern) {
+    const bool is_one_box =
+        analysis_[axis.index].down.is(0) ||
+        pattern.box_rows * pattern.equal_rows == kernel_.shape(axis.index).rows;
     const Value first =
         analysis_.part_of(axis.index, {is_one_box ? std::optional(0) : std::nullopt, 0}, b_);
     if (kernel_.dtype(first) == DType::i32) return first;

@@ -33,6 +33,18 @@ bool widen(int& strided_rank) {
 
 }  // namespace
 
+std::vector<bool> absent_dimensions(const ir::Kernel& kernel,
+                                    const ir::Specialization& specialization) {
+  std::vector<bool> is_absent(kernel.dimensions.size(), true);
+  for (std::size_t i = 0; i < specialization.arguments.size(); ++i) {
+    for (const ir::Axis& axis : kernel.parameters[i].axes) {
+      if (axis.dimension >= 0 && specialization.arguments[i].is_present)
+        is_absent[axis.dimension] = false;
+    }
+  }
+  return is_absent;
+}
+
 std::vector<ir::Specialization> with_fallbacks(const ir::Kernel& kernel,
                                                const ir::Specialization& specialization) {
   constexpr std::size_t most_variants = 64;
@@ -43,12 +55,13 @@ std::vector<ir::Specialization> with_fallbacks(const ir::Kernel& kernel,
       all.push_back(std::move(copy));
     }
   };
+  const std::vector<bool> is_absent = absent_dimensions(kernel, specialization);
   bool has_erased = false;
   for (std::size_t i = 0; i < specialization.arguments.size(); ++i) {
     has_erased |= kernel.parameters[i].is_erased && specialization.arguments[i].is_present;
     if (!kernel.parameters[i].default_choice || all.size() >= most_variants) continue;
     for (ir::Specialization other : std::vector(all)) {
-      for (const std::uint64_t value : kernel.parameters[i].default_choice->candidates()) {
+      for (const std::uint64_t value : kernel.parameters[i].default_choice->candidates(is_absent)) {
         other.arguments[i].constant = value;
         if (value != specialization.arguments[i].constant) all.push_back(other);
       }

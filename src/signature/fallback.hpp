@@ -10,6 +10,10 @@
 
 namespace kiln::signature {
 
+/// Those that only tensors have which the call leaves out. They count as 0.
+std::vector<bool> absent_dimensions(const ir::Kernel& kernel,
+                                    const ir::Specialization& specialization);
+
 /// `specialization`, then those that the same call meets at other lengths, and the ones that serve
 /// all of these in any layout. Some may be equal.
 std::vector<ir::Specialization> with_fallbacks(const ir::Kernel& kernel,

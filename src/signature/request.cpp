@@ -10,6 +10,7 @@
 #include "ir/length_choice.hpp"
 #include "kiln/detail/text.hpp"
 #include "kiln/error.hpp"
+#include "src/signature/fallback.hpp"
 #include "src/signature/key.hpp"
 #include "src/signature/spelling.hpp"
 
@@ -70,10 +71,13 @@ class ImaginedCall {
     signature.bind(arguments, Purpose::describe, call);
     ir::Specialization result = call.groups.front();
     const std::vector<bool> is_classed = tensors_with_tile_columns(kernel_);
+    std::vector<std::int64_t> sizes = lengths();
+    const std::vector<bool> is_absent = absent_dimensions(kernel_, result);
+    for (std::size_t i = 0; i < sizes.size(); ++i) sizes[i] *= is_absent[i] ? 0 : 1;
     for (std::size_t i = 0; i < parameters_.size(); ++i) {
       if (tensors_[i] && is_classed[i]) apply_classes(i, result.types, result.arguments[i]);
       if (parameters_[i].default_choice && !value_of(parameters_[i].name))
-        result.arguments[i].constant = parameters_[i].default_choice->choose(lengths());
+        result.arguments[i].constant = parameters_[i].default_choice->choose(sizes);
     }
     for (const std::string_view mode : modes_) apply_mode(mode, result);
     check_modes_agree();

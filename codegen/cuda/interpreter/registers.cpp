@@ -36,6 +36,12 @@ Tile Warp::compute(const Op& op, Frame& frame) {
   if (op.code == Opcode::row_index) return frame.rows;
   if (op.code == Opcode::column_index) return frame.columns;
   const SharedTile a = at(op, op.operands.front(), frame);
+  if (op.code == Opcode::convert && op.attributes.flag) {
+    return Tile::of(frame.size(), [&](Index i) {
+      const int column = fragment_column(frame.column(i));
+      return (*a)[{i.row, column / 8 * 2 + column % 2, i.lane / 4 * 4 + column % 8 / 2}];
+    });
+  }
   if (op.code == Opcode::broadcast || op.code == Opcode::convert) return *a;
   const SharedTile b = at(op, op.operands[op.operands.size() / 2], frame);
   if (op.code == Opcode::columns_below) {

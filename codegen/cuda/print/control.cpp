@@ -173,7 +173,8 @@ void Printer::print(const Op& op) {
     case Opcode::add_aside: return print_long_sum(op);
     case Opcode::clear:
       return print_clear(op.operands[1], kernel_.shape(op.operands[1]),
-                         [&](Element& element) { return at(op.operands[0], element); });
+                         [&](Element& element) { return at(op.operands[0], element); },
+                         kernel_.shape(op.operands[0]).columns == 1);
     case Opcode::next_stage:
       return out_.line("const Slot {} = {}.{};", code_.name(op.result()), buffer_name(op.result()),
                        op.operands.empty() ? "next()" : fmt::format("at({})", first()));

@@ -19,7 +19,8 @@ int padded_depth(const Dot& dot) { return round_up(dot.depth, dot.instruction->d
 /// Those of one wgmma. A promoted dot's short sum must fit the registers beside its result.
 int step_columns(const Grid& grid, const Dot& dot) {
   const int share = grid.layouts[dot.layout].warp_columns(dot.shape);
-  return dot.is_promoted && share > 128 && share % 16 == 0 ? share / 2 : share;
+  const int most = grid.groups() > 2 && grid.dots.size() > 1 ? 64 : 128;
+  return dot.is_promoted && share > most && share % 16 == 0 ? share / 2 : share;
 }
 
 /// As PTX spells a factor's type.
@@ -124,6 +125,9 @@ void Printer::print_dot(const Op& op) {
   } else if (dot.instruction->uses_tensor_cores() && ir::is_integer(dtype)) {
     out_.line("dot_of_integers<{}, {}, {}>({}, {});", types, columns, in_pairs(grid_, op, depth),
               result, factors);
+  } else if (ir::is_quarter(kernel_.dtype(op.operands[1]))) {
+    out_.line("dot_by_widening<{}, {}>({}, {}, [](u16 x) {{ return f16_pair_of_{}(x); }});", columns,
+              depth, result, factors, code_.type(op.operands[1]));
   } else if (dot.instruction->uses_tensor_cores()) {
     out_.line("dot_by_mma_sync<{}, {}, {}>({}, {});", dtype == DType::bf16, columns, depth, result,
               factors);

@@ -92,6 +92,11 @@ std::vector<std::string_view> headers_of(const Grid& grid) {
   if (has_typed_dots || std::ranges::any_of(grid.dots, is_synchronous))
     headers.emplace_back("mma_sync.cuh");
   if (has_typed_dots) headers.emplace_back("typed_dots.cuh");
+  const auto widens = [&](const Op& op) {
+    return op.code == Opcode::dot && ir::is_quarter(grid.kernel.dtype(op.operands[1]));
+  };
+  if (std::ranges::any_of(grid.kernel.body.ops, [&](const Op& op) { return contains(op, widens); }))
+    headers.emplace_back("widening_dots.cuh");
   if (grid.has_async_dots()) headers.emplace_back("hopper.cuh");
   if (grid.has_async_dots() && std::ranges::any_of(grid.dots, takes_bytes))
     headers.emplace_back("byte_wgmma.cuh");

@@ -44,6 +44,8 @@ class Printer {
     std::map<Value, std::string> known;
   };
   using Visitor = std::function<void(Element&)>;
+  /// Expressions for some of a box's corner, by their axis.
+  using Indices = std::map<int, std::string>;
 
   // control.cpp
   [[nodiscard]] bool is_released_by_threads(int buffer) const;
@@ -122,15 +124,21 @@ class Printer {
   void print_store_shared(const Op& op);
   void print_load_shared(const Op& op);
   void print_gather(const Op& op);
-  void print_clear(Value tile, Shape extent, const std::function<std::string(Element&)>& is_kept);
+  /// `is_kept` is asked once for each 16 bytes if it goes `by_rows`.
+  void print_clear(Value tile, Shape extent, const std::function<std::string(Element&)>& is_kept,
+                   bool by_rows = false);
+  /// Declares an array for each gathered axis, with its index in each box.
+  Indices look_up_boxes(const Op& copy);
   void print_copy(const Op& op);
 
   // tma.cpp
   [[nodiscard]] std::string map_name(const Op& op, int rows) const;
   /// As TMA takes it, innermost first.
-  std::string corner_of(const Op& op, const std::string& row, const std::string& column);
+  std::string corner_of(const Op& op, const Indices& known, const std::string& column);
+  /// A name for the axis of the rows, and for each other whose index changes between boxes.
+  [[nodiscard]] Indices gathered_axes(const Op& op) const;
   void print_tma_copy(const Op& op);
-  void print_boxes(const Op& op, int rows, std::string_view number, const std::string& row);
+  void print_boxes(const Op& op, int rows, std::string_view number, const Indices& first);
   void print_store_async(const Op& op);
 
   // dots.cpp

@@ -213,7 +213,8 @@ void Printer::print_pointwise(const Op& op) {
   if (packs && size_of(kernel_.dtype(op.result())) == 1) {
     return for_elements(op.attributes.layout, shape, 4, [&](const Element& element) {
       declare_vector(op.operands[0], element.layout, shape, 4);
-      out_.line("{}[({}) / 4] = adjacent_bytes(vector);", name, slot(shape, element));
+      out_.line("{}[({}) / 4] = {};", name, slot(shape, element),
+                op.attributes.flag ? "pack(vector).lane[0]" : "adjacent_bytes(vector)");
     });
   }
   for_elements(op.attributes.layout, shape, packs ? 2 : 1, [&](Element& element) {

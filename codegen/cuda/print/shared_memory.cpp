@@ -63,13 +63,15 @@ void Printer::print_store_shared(const Op& op) {
 }
 
 void Printer::print_clear(Value tile, Shape extent,
-                          const std::function<std::string(Element&)>& is_kept) {
-  out_.open("_Pragma(\"unroll 1\") for (int i = thread; i < {}; i += {})", extent.size(),
-            threads());
+                          const std::function<std::string(Element&)>& is_kept, bool by_rows) {
+  const int step = by_rows ? 16 / static_cast<int>(size_of(kernel_.dtype(tile))) : 1;
+  out_.open("_Pragma(\"unroll 1\") for (int i = thread{}; i < {}; i += {})",
+            by_rows ? fmt::format(" * {}", step) : "", extent.size(), threads() * step);
   out_.line("const int row = i / {0}, column = i % {0};", extent.columns);
   Element element{"row", "column"};
-  out_.line("if (!({})) *reinterpret_cast<{}*>(shared + {}) = 0;", is_kept(element),
-            code_.type(tile), address_in(tile, "row", "column"));
+  out_.line("if (!({})) *reinterpret_cast<{}*>(shared + {}) = {};", is_kept(element),
+            by_rows ? "Packet<u32, 4>" : code_.type(tile), address_in(tile, "row", "column"),
+            by_rows ? "{}" : "0");
   out_.close();
 }
 
@@ -131,6 +133,19 @@ void Printer::print_gather(const Op& op) {
   });
 }
 
+// No read moves past a cp.async, so each row would wait for a lookup of its own.
+Printer::Indices Printer::look_up_boxes(const Op& copy) {
+  const int boxes = kernel_.shape(copy.operands.back()).rows / copy.pattern.box_rows;
+  Indices arrays = gathered_axes(copy);
+  for (auto& [axis, name] : arrays) out_.line("int {}[{}];", name += "_of_box", boxes);
+  out_.open("UNROLL for (int box = 0; box < {}; ++box)", boxes);
+  Element first{fmt::format("(box * {})", copy.pattern.box_rows), "0"};
+  for (const auto& [axis, name] : arrays)
+    out_.line("{}[box] = {};", name, at(ir::TileAccess(copy).corner()[axis], first));
+  out_.close();
+  return arrays;
+}
+
 void Printer::print_copy(const Op& op) {
   const Value tile = op.operands.back();
   const Buffer& buffer = grid_.buffer_of(tile);
@@ -140,13 +155,20 @@ void Printer::print_copy(const Op& op) {
     return out_.close();
   }
   // Addresses that were kept for a later iteration would take registers from the tiles.
-  if (role_ == consumers) out_.line("const int thread = opaque(threadIdx.x);");
+  // A lone warp makes many copies, each of which would test its row in a branch of its own.
+  if (role_ == consumers)
+    out_.line("const int thread = opaque(threadIdx.x){};", threads() == 32 ? " % 32" : "");
   const Shape extent = buffer.pads_with_zeros ? buffer.padded : buffer.shape;
   const int vector = std::max(buffer.vector_bytes / static_cast<int>(size_of(buffer.dtype)), 1);
   const int across = ceil_div(extent.columns, vector);
   const std::string_view unroll =
       role_ == consumers && vector > 1 ? "UNROLL" : "_Pragma(\"unroll 4\")";
-  if (buffer.vector_bytes == 16 && across >= 8 && extent.rows > 1) {
+  const bool goes_by_panels = buffer.vector_bytes == 16 && across >= 8 && extent.rows > 1;
+  const int box_vectors = op.pattern.box_rows * (goes_by_panels ? 8 : across);
+  const bool has_boxes =
+      op.pattern.row_axis >= 0 && extent == buffer.shape && box_vectors % threads() == 0;
+  const Indices arrays = has_boxes ? look_up_boxes(op) : Indices();
+  if (goes_by_panels) {
     // Eight threads take one row of a panel.
     out_.open("{} for (int r = 0; r < {}; r += {}) UNROLL for (int c = 0; c < {}; c += 8)", unroll,
               extent.rows, threads() / 8, across);
@@ -161,6 +183,13 @@ void Printer::print_copy(const Op& op) {
   Element element{
       op.pattern.equal_rows > 1 ? fmt::format("(row * {})", op.pattern.equal_rows) : "row",
       "column"};
+  for (const auto& [axis, name] : arrays) {
+    const std::string first = goes_by_panels ? fmt::format("{}[r / {}]", name, op.pattern.box_rows)
+                                             : fmt::format("{}[i / {}]", name, box_vectors);
+    element.known[access.corner()[axis]] =
+        axis == op.pattern.row_axis ? fmt::format("add({}, row % {})", first, op.pattern.box_rows)
+                                    : first;
+  }
   const std::string offset = at(access.offset(), element);
   std::string mask = at(access.mask(), element);
   if (extent != buffer.shape)

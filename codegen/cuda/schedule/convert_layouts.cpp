@@ -171,6 +171,7 @@ class LayoutConverter {
   }
 
   Value packed(Value value, int layout, Builder& builder) {
+    if (grid_.storage(value) == Storage::packed) return value;
     Value& made = made_.try_emplace({value, Storage::packed, layout}, no_value).first->second;
     if (made == no_value)
       made = add_tile(grid_, builder, {Opcode::convert, {value}}, value, Storage::packed, layout)

@@ -3,7 +3,8 @@
 // a buffer, and is `t` below.
 //
 // In registers. `attributes.layout` says how threads share an operation's work.
-//   convert (x)            x in the result's storage, with no exchange between threads
+//   convert (x)            x in the result's storage, with no exchange between threads. With
+//                          `flag` it packs bytes, and column c is x's `fragment_column(c)`
 //   row_sum (x) and kin    over the elements of one thread alone
 //   combine (partial)      completes the reduction `combiners[0]`, across warps through `buffer`
 //   write (access...)      if atomic, gives an old value only to the thread that owns the element
@@ -11,7 +12,8 @@
 //                          below 0, as `shuffles[number]` plans it
 //   vote (mask)            whether it holds anywhere in this warp
 //   dot, mma_start (a, b, addend)   `dots[number]`; the second returns before its result is there.
-//                          A promoted one may have a fourth operand, which scales its product
+//                          A promoted one may have a fourth operand, which scales its product.
+//                          Beside f16, mma.sync may have a `b` of 8-bit floats, which it widens
 //   mma_wait (values...)   until at most `number` are pending, which leaves those values complete
 //   set_aside (sum, steps), scale_aside (factor), add_aside (sum)   see split_long_sums
 //

@@ -13,6 +13,12 @@ namespace kiln::codegen::cuda {
 /// The bits of an f32 that TF32 keeps, and that tensor cores look at.
 inline constexpr std::uint32_t tf32_bits = 0xffffe000;
 
+/// A thread has two of every eight columns of an accumulator, but four of every 16 of an 8-bit left
+/// factor. If it packs what it has, each column of the factor is this one of the accumulator.
+constexpr int fragment_column(int column) {
+  return column / 16 * 16 + column % 16 / 4 * 2 + column % 4 / 2 * 8 + column % 2;
+}
+
 struct DotInstruction {
   /// What it makes of a factor.
   enum class Method : std::uint8_t {

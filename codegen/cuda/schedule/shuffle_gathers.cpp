@@ -188,15 +188,51 @@ class ShufflePlanner {
   Value lane_ = no_value, slot_ = no_value;
 };
 
+/// Whether a gather only leaves each thread's bytes where they are, for the one dot that uses it.
+bool packs_in_place(const Grid& grid, KnownTiles& known, const Op& gather, const Dot& dot) {
+  const Value tile = gather.operands[0];
+  const Shape shape = grid.kernel.shape(tile);
+  const Layout& layout = grid.layouts[gather.attributes.layout];
+  if (size_of(grid.kernel.dtype(tile)) != 1 || layout.is_transposed ||
+      left_layout(grid, dot) != layout || !grid.is_in_registers(tile) ||
+      grid.layout_of(tile) != layout || grid.kernel.shape(gather.result()) != shape ||
+      !known.is_known(gather.operands[1]) || !known.is_known(gather.operands[2])) {
+    return false;
+  }
+  for (int i = 0; i < shape.size(); ++i) {
+    const int row = i / shape.columns;
+    const int column = i % shape.columns;
+    if (std::cmp_not_equal(known.at(gather.operands[1], row, column), row) ||
+        std::cmp_not_equal(known.at(gather.operands[2], row, column), fragment_column(column))) {
+      return false;
+    }
+  }
+  return true;
+}
+
 }  // namespace
 
 Grid shuffle_gathers(Grid grid) {
   const auto is_gather = [](const Op& op) { return op.code == Opcode::gather; };
   if (!contains(grid.kernel.body.ops.back(), is_gather)) return grid;
   KnownTiles known(grid);
+  const std::vector<int> use_counts = count_uses(grid.kernel, grid.kernel.body);
+  std::unordered_map<Value, const Dot*> only_left_of;
+  walk(grid.program(), [&](const Op& op) {
+    if (op.code == Opcode::dot && use_counts[op.operands[0]] == 1)
+      only_left_of[op.operands[0]] = &grid.dot_of(op);
+  });
   rewrite(grid.kernel, grid.program(), [&](Op& op, Builder& builder) {
     if (!is_gather(op)) return false;
-    ShufflePlanner(grid, known, op).run(builder);
+    const auto dot = only_left_of.find(op.result());
+    if (dot != only_left_of.end() && packs_in_place(grid, known, op, *dot->second)) {
+      op.code = Opcode::convert;
+      op.operands.resize(1);
+      op.attributes.flag = true;
+      grid.kernel.values[op.result()].storage = Storage::packed;
+    } else {
+      ShufflePlanner(grid, known, op).run(builder);
+    }
     known.forget_elements();
     return false;
   });

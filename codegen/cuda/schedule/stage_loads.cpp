@@ -28,11 +28,17 @@ struct Demand {
   bool is_factor = false, feeds_dot = false, is_computed_on = false;
   /// By a dot whose depth is padded.
   bool needs_zeros = false;
+  /// The loop that holds a dot which it feeds, if any.
+  const Op* loop = nullptr;
 };
 
 std::vector<Demand> find_demands(const Grid& grid) {
   std::vector<const Op*> ops;
-  walk(grid.program(), [&](const Op& op) { ops.push_back(&op); });
+  std::map<const Op*, const Op*> loops;
+  walk(grid.program(), [&](const Op& op) {
+    ops.push_back(&op);
+    if (op.code == Opcode::loop) walk(op.blocks[0], [&](const Op& inner) { loops[&inner] = &op; });
+  });
   std::vector<Demand> demands(grid.kernel.values.size());
   for (const Op* op : std::views::reverse(ops)) {
     for (const Block& block : op->blocks) {
@@ -46,6 +52,8 @@ std::vector<Demand> find_demands(const Grid& grid) {
       const bool is_factor = is_multiplied && !grid.dot_of(*op).must_transpose(i);
       (is_factor ? demand.is_factor : demand.is_computed_on) = true;
       demand.feeds_dot |= is_multiplied || passes_on;
+      if (is_multiplied || passes_on)
+        demand.loop = is_multiplied ? loops[op] : demands[op->result()].loop;
       if (is_factor)
         demand.needs_zeros |= grid.dot_of(*op).depth % grid.dot_of(*op).instruction->depth != 0;
     }
@@ -110,8 +118,10 @@ class LoadStager {
     for (const Block& block : owner.blocks) {
       for (const Op& op : block.ops) {
         visit_reads(op, op.code == Opcode::loop ? &op : loop, visit);
-        if (op.code == Opcode::read && grid_.kernel.shape(op.result()).is_tile())
-          visit(op, loop, block);
+        if (op.code != Opcode::read || !grid_.kernel.shape(op.result()).is_tile()) continue;
+        // A tile that lasts for a whole inner loop comes too seldom to be fetched far ahead.
+        const Op* user = demands_[op.result()].loop;
+        visit(op, user != nullptr && user != loop ? nullptr : loop, block);
       }
     }
   }
@@ -129,6 +139,15 @@ class LoadStager {
     if (!demand.is_computed_on) return true;
     return demand.feeds_dot && loop != nullptr && grid_.budget.stages_all_loads &&
            read.pattern.vector > 1;
+  }
+
+  /// Whether the threads that compute also copy it, from boxes that they look up.
+  [[nodiscard]] bool gathers_boxes(const Op& read, const Buffer& buffer) const {
+    const auto is_addressable = [&](Value value) { return addressing_.is_addressable(value); };
+    return buffer.filler == consumers && buffer.fill == Fill::vectors &&
+           read.pattern.row_axis >= 0 && read.pattern.equal_rows == 1 &&
+           read.pattern.box_rows < buffer.shape.rows &&
+           std::ranges::all_of(ir::TileAccess(read).corner(), is_addressable);
   }
 
   [[nodiscard]] std::optional<std::string> why_no_tma(const Op& read, const Buffer& buffer) const {
@@ -246,7 +265,7 @@ class LoadStager {
       const Value tile = op.result();
       const int buffer = plans_.at(tile);
       const int repeated = repeats(op);
-      if (grid_.buffers[buffer].fill != Fill::tma) {
+      if (grid_.buffers[buffer].fill != Fill::tma && !gathers_boxes(op, grid_.buffers[buffer])) {
         op.operands.resize(4);
         op.pattern.row_axis = -1;
       }
@@ -274,9 +293,28 @@ class LoadStager {
   Replacements twins_;
 };
 
+/// Where each element of a right factor meets only one warp, that warp can widen 8-bit floats on
+/// their way from the slot to mma.sync.
+Grid widen_in_dots(Grid grid) {
+  const std::vector<const Op*> definitions = definitions_in(grid.kernel, grid.kernel.body);
+  walk(grid.program(), [&](Op& op) {
+    if (op.code != Opcode::dot || grid.is_async_dot(op)) return;
+    const Dot& dot = grid.dot_of(op);
+    const Op* cast = definitions[op.operands[1]];
+    if (dot.instruction->uses_tensor_cores() && grid.layouts[dot.layout].warps_down() == 1 &&
+        cast != nullptr && cast->code == Opcode::cast &&
+        grid.kernel.dtype(cast->result()) == DType::f16 &&
+        ir::is_quarter(grid.kernel.dtype(cast->operands[0]))) {
+      op.operands[1] = cast->operands[0];
+    }
+  });
+  return without_dead_code(std::move(grid));
+}
+
 }  // namespace
 
 Grid stage_loads(Grid grid) {
+  grid = widen_in_dots(std::move(grid));
   LoadStager(grid).stage_factors();
   grid = without_dead_code(std::move(grid));
   if (!grid.has_producer()) return grid;

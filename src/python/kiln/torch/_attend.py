@@ -67,7 +67,7 @@ def with_rank(tensor: Tensor, rank: int) -> Tensor:
     return tensor[(None,) * (rank - tensor.ndim)] if tensor.ndim < rank else tensor
 
 
-def _converted(caller: str, name: str, value: Any) -> Any:
+def converted(caller: str, name: str, value: Any) -> Any:
     kind = "bool?" if name == TRANSPOSED else OPTIONS[name]
     if kind == "bool?":
         return bool(value)
@@ -81,6 +81,18 @@ def _converted(caller: str, name: str, value: Any) -> Any:
     if name == "sinks" and value.is_floating_point():
         value = value.float()
     return with_rank(value, _RANKS.get(name, 1))
+
+
+def with_positive_scale(q: Tensor, options: Options) -> Tensor:
+    """The kernels take no other, so this may change the option, and give queries to match."""
+    scale = options.get("scale")
+    if scale is None or not scale < _LEAST_SCALE:
+        return q
+    if q.itemsize == 1:
+        # torch has no arithmetic in FP8.
+        q = q.bfloat16()
+    q, options["scale"] = (-q, -scale) if scale <= -_LEAST_SCALE else (q * 0, 1.0)
+    return q
 
 
 def attend(caller: str, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
@@ -104,12 +116,9 @@ def attend_for(
     origin: Origin | None, caller: str, q: Tensor, k: Tensor, v: Tensor, options: Options
 ) -> tuple[Tensor, Tensor]:
     """`attend`, for a front end that has a Memo of its own."""
-    values = {name: _converted(caller, name, x) for name, x in options.items() if x is not None}
+    values = {name: converted(caller, name, x) for name, x in options.items() if x is not None}
     q, k, v = of_one_dtype(q, k, v)
-    scale = values.get("scale")
-    if scale is not None and scale < _LEAST_SCALE:
-        # The kernel takes only a positive scale.
-        q, values["scale"] = (-q, -scale) if scale <= -_LEAST_SCALE else (q * 0, 1.0)
+    q = with_positive_scale(q, values)
     if values.get("dropout", 0) >= _DROPS_ALL:
         del values["dropout"]
         o, lse = run(q, k, v, values)

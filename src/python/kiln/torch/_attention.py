@@ -9,6 +9,7 @@ from kiln._frameworks import describe
 from kiln.torch._attend import attend_for, dropout_of, require_tensor
 from kiln.torch._attention_operator import Origin
 from kiln.torch._block_layout import BlockLayout
+from kiln.torch._fp8_attention import Descale, Descales, attend_in_fp8, is_fp8
 from kiln.torch._memo import front_end
 
 Causal = bool | Literal["top_left", "bottom_right"]
@@ -27,6 +28,9 @@ class _Options(TypedDict, total=False):
     block_layout: BlockLayout | None
     dropout: float
     deterministic: bool
+    q_descale: Descale
+    k_descale: Descale
+    v_descale: Descale
 
 
 @overload
@@ -59,6 +63,9 @@ def attention(
     deterministic: bool = False,
     return_lse: bool = False,
     sinks: Tensor | None = None,
+    q_descale: Descale = None,
+    k_descale: Descale = None,
+    v_descale: Descale = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """softmax(scale * q k^T + bias) v, on tensors that are [batch, heads, length, dim].
 
@@ -67,11 +74,15 @@ def attention(
     "top_left" or "bottom_right". `window` is how many keys a query sees before and after its own
     position, with None for no limit. `block_layout` names the only blocks to compute. A query that
     sees no key gets 0. `deterministic` makes the gradients repeat to the bit. `sinks` has a logit
-    for each head, which joins the softmax's denominator and has no value.
+    for each head, which joins the softmax's denominator and has no value. With `k` and `v` in FP8,
+    each tensor stands for itself times its descale, which broadcasts to [batch, KV heads].
     """
     options = causal, scale, window, softcap, block_layout, dropout, deterministic
     arguments = q, k, v, bias, sinks, mask, alibi_slopes, options
-    results = _checked(None, arguments) if is_dynamo_compiling() else _known(*arguments)
+    if q_descale is not None or k_descale is not None or v_descale is not None:
+        results = _checked(None, arguments, Descales(q_descale, k_descale, v_descale))
+    else:
+        results = _checked(None, arguments) if is_dynamo_compiling() else _known(*arguments)
     return results if return_lse else results[0]
 
 
@@ -82,7 +93,9 @@ def _anew(*arguments: Any) -> tuple[Tensor, Tensor]:
 _known = front_end(_anew)
 
 
-def _checked(origin: Origin | None, arguments: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+def _checked(
+    origin: Origin | None, arguments: tuple[Any, ...], descales: Descales | None = None
+) -> tuple[Tensor, Tensor]:
     q, k, v, bias, sinks, mask, alibi_slopes, rest = arguments
     causal, scale, window, softcap, block_layout, dropout, deterministic = rest
     for name, tensor in (("q", q), ("k", k), ("v", v)):
@@ -129,4 +142,6 @@ def _checked(origin: Origin | None, arguments: tuple[Any, ...]) -> tuple[Tensor,
         "dropout": dropout_of("attention", "dropout", dropout),
         "deterministic": deterministic,
     }
+    if descales is not None or is_fp8(k):
+        return attend_in_fp8("attention", (q, k, v), descales or Descales(), options)
     return attend_for(origin, "attention", q, k, v, options)

@@ -24,7 +24,7 @@ def append(
     if pages is not None and caches[0].is_contiguous() and _is_shifted(*caches):
         # A call cannot write two tensors that overlap.
         kernel(new[0], None, caches[0], None, lengths, after, **options)
-        kernel(new[1], None, caches[1], None, lengths, after, pages)
+        kernel(new[1], None, caches[1], None, lengths, after, pages, k_scale=options.get("v_scale"))
     else:
         kernel(*new, *caches, lengths, after, **options)
     return after

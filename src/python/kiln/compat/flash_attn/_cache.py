@@ -9,7 +9,8 @@ import kiln
 from kiln._errors import ArgumentError
 from kiln.compat import _layouts
 from kiln.compat.flash_attn._options import Options, marked_as_original
-from kiln.torch._attend import refuse_gradient, require_tensor, with_rank
+from kiln.torch._attend import refuse_gradient, require_tensor, with_positive_scale, with_rank
+from kiln.torch._fp8_attention import Descale, Descales, check_dtypes, is_fp8, result_dtype, scales_of
 from kiln.torch._kv_append import append
 from kiln.torch._scalars import integer, real
 
@@ -22,12 +23,20 @@ _CALLERS_NAMES = {
     "pages": "block_table",
     "cos": "rotary_cos",
     "sin": "rotary_sin",
+    "q_scale": "q_descale",
+    "k_scale": "k_descale",
+    "v_scale": "v_descale",
 }
 
 
-def scores_of(caller: str, options: Options, q: Tensor, sequences: int) -> dict[str, Any]:
+def scores_of(
+    caller: str, options: Options, qkv: tuple[Tensor, Tensor, Tensor], sequences: int
+) -> dict[str, Any]:
     """The kernel's options, checked here because it runs only after the cache is written."""
-    named = options.of_scores()
+    named, (q, k, _) = options.of_scores(), qkv
+    if is_fp8(k):
+        check_dtypes(caller, *qkv)
+        named |= scales_of(caller, options.descales, sequences, k.shape[2], q.device)
     for name, theirs in (("scale", "softmax_scale"), ("softcap", "softcap")):
         if named[name] is not None:
             refuse_gradient(caller, theirs, named[name])
@@ -63,14 +72,10 @@ def attend_to_cache(
 ) -> tuple[Tensor, Tensor | None]:
     """For tensors that have their heads after their tokens."""
     batch, length, heads, _ = q.shape
-    o = q.new_empty((batch, length, heads, v.shape[3]))
+    o = q.new_empty((batch, length, heads, v.shape[3]), dtype=result_dtype(q))
     lse = q.new_empty((batch, heads, length), dtype=torch.float32) if returns_lse else None
-    scale = options["scale"]
-    if scale is not None and scale < _FLOAT32.tiny:
-        # The kernel takes only a positive scale.
-        q, options["scale"] = (-q, -scale) if scale <= -_FLOAT32.tiny else (q * 0, 1.0)
-    views = [x.transpose(1, 2) for x in (q, k, v, o)]
-    kiln.kernel("attention")(*views, lse, **options)
+    views = [x.transpose(1, 2) for x in (with_positive_scale(q, options), k, v, o)]
+    kiln.kernel("fp8_attention" if is_fp8(k) else "attention")(*views, lse, **options)
     return o, None if lse is None else marked_as_original(lse)
 
 
@@ -88,8 +93,8 @@ def _lengths(given: int | Tensor | None, q: Tensor, capacity: int, added: int) -
     return torch.full((q.shape[0],), length, dtype=torch.int32, device=q.device)
 
 
-def _check_queries(q: Tensor, k: Tensor) -> None:
-    is_alike = q.dtype == k.dtype and q.device == k.device and q.shape[0] == k.shape[0]
+def _check_queries(q: Tensor, k: Tensor, k_cache: Tensor) -> None:
+    is_alike = (q.dtype == k.dtype or is_fp8(k_cache)) and q.device == k.device and q.shape[0] == k.shape[0]
     if not is_alike or q.shape[3] != k.shape[3] or k.shape[2] == 0 or q.shape[2] % k.shape[2]:
         raise ArgumentError(
             f"{_CALLER}: 'q' must have the dtype, device, batch and head dim of 'k', and a "
@@ -117,11 +122,16 @@ def flash_attn_with_kvcache(
     alibi_slopes: Tensor | None = None,
     num_splits: int = 0,
     return_softmax_lse: bool = False,
+    *,
+    q_descale: Descale = None,
+    k_descale: Descale = None,
+    v_descale: Descale = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Writes `k` and `v` into the caches at `cache_seqlens`, and attends to all that they hold.
 
     The tensors are [batch, length, heads, dim], and with `block_table` the caches are
-    [pages, page_size, heads, dim]. The caller advances `cache_seqlens`.
+    [pages, page_size, heads, dim]. The caller advances `cache_seqlens`. A cache in FP8 stands for
+    itself times its descale, and new tokens of a wider dtype are divided by that.
     """
     tokens = {"q": q, "k_cache": k_cache, "v_cache": v_cache}
     if k is not None or v is not None:
@@ -132,8 +142,9 @@ def flash_attn_with_kvcache(
     refuse_gradient(_CALLER, "rotary_cos", rotary_cos)
     refuse_gradient(_CALLER, "rotary_sin", rotary_sin)
     batch, capacity = q.shape[0], k_cache.shape[1]
-    options = Options(0, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    scores = scores_of(_CALLER, options, q, batch)
+    descales = Descales(q_descale, k_descale, v_descale)
+    options = Options(0, softmax_scale, causal, window_size, softcap, alibi_slopes, descales=descales)
+    scores = scores_of(_CALLER, options, (q, k_cache, v_cache), batch)
     if block_table is not None:
         require_tensor(_CALLER, "block_table", block_table, "batch", "pages")
         capacity *= block_table.shape[1]
@@ -149,7 +160,7 @@ def flash_attn_with_kvcache(
 
     try:
         if k is not None:
-            _check_queries(q, k)
+            _check_queries(q, k, k_cache)
             rotation: dict[str, Any] = {}
             if rotates:
                 rotation = {"cos": rotary_cos, "sin": rotary_sin, "q": q}
@@ -157,7 +168,8 @@ def flash_attn_with_kvcache(
                 rotation["interleaved"] = bool(rotary_interleaved)
                 # Without a band, the original puts every query at the first new position.
                 rotation["q_advances"] = bool(causal or max(window_size) >= 0)
-            lengths = append((k, v), (k_cache, v_cache), lengths, **cache, **rotation)
+            scales = {} if is_fp8(k) else {x: scores.get(x) for x in ("k_scale", "v_scale")}
+            lengths = append((k, v), (k_cache, v_cache), lengths, **cache, **rotation, **scales)
         decode = False if num_splits == 1 else None
         o, lse = attend_to_cache(
             q,

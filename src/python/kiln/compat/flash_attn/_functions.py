@@ -13,6 +13,7 @@ from kiln.compat import _layouts
 from kiln.compat.flash_attn._cache import attend_to_cache, scores_of
 from kiln.compat.flash_attn._options import Options, marked_as_original
 from kiln.torch import _attend
+from kiln.torch._fp8_attention import Descale, Descales, attend_in_fp8, is_fp8
 
 Result = Tensor | tuple[Tensor, Tensor, None]
 
@@ -39,17 +40,17 @@ def run(
     q, k, v = _layouts.heads_first(
         caller, _layouts.VARIABLE if packing else _layouts.BATCHED, q=qkv[0], k=qkv[1], v=qkv[2]
     )
-    o, lse = _attend.attend(
-        caller,
-        q,
-        k,
-        v,
-        heads_last=True,
-        dropout=_attend.dropout_of(caller, "dropout_p", options.dropout_p),
-        deterministic=options.deterministic,
+    named = {
+        "heads_last": True,
+        "dropout": _attend.dropout_of(caller, "dropout_p", options.dropout_p),
+        "deterministic": options.deterministic,
         **options.of_scores(),
         **packing,
-    )
+    }
+    if is_fp8(k):
+        o, lse = attend_in_fp8(caller, (q, k, v), options.descales, named)
+    else:
+        o, lse = _attend.attend(caller, q, k, v, **named)
     if packing:
         o, lse = o.squeeze(0), lse.squeeze(0)
     return (o, marked_as_original(lse), None) if returns_lse else o
@@ -79,7 +80,7 @@ def _run_paged(
         q_offsets=sequences.q_offsets,
         k_offsets=sequences.k_offsets,
         packed_pages=block_table,
-        **scores_of(caller, options, qkv[0], block_table.shape[0]),
+        **scores_of(caller, options, qkv, block_table.shape[0]),
     )
     return o[0] if lse is None else (o[0], lse[0], None)
 
@@ -96,11 +97,14 @@ def flash_attn_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    *,
+    q_descale: Descale = None,
+    k_descale: Descale = None,
+    v_descale: Descale = None,
 ) -> Result:
     """q, k, v and the result are [batch, length, heads, dim]."""
-    options = Options(
-        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    )
+    given = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    options = Options(*given, descales=Descales(q_descale, k_descale, v_descale))
     return run("flash_attn_func", (q, k, v), options, return_attn_probs)
 
 
@@ -134,12 +138,15 @@ def flash_attn_qkvpacked_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    *,
+    q_descale: Descale = None,
+    k_descale: Descale = None,
+    v_descale: Descale = None,
 ) -> Result:
     """qkv is [batch, length, 3, heads, dim]."""
     q, k, v = _layouts.unpacked("flash_attn_qkvpacked_func", _layouts.BATCHED, "qkv", qkv)
-    options = Options(
-        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    )
+    given = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    options = Options(*given, descales=Descales(q_descale, k_descale, v_descale))
     return run("flash_attn_qkvpacked_func", (q, k, v), options, return_attn_probs)
 
 
@@ -160,14 +167,17 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
+    *,
+    q_descale: Descale = None,
+    k_descale: Descale = None,
+    v_descale: Descale = None,
 ) -> Result:
     """q, k, v and the result are [total, heads, dim], and the int32 offsets divide them.
 
     With `block_table`, k and v are [pages, page_size, heads, dim], and there are no gradients.
     """
-    options = Options(
-        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    )
+    given = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    options = Options(*given, descales=Descales(q_descale, k_descale, v_descale))
     sequences = Sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     if block_table is not None:
         return _run_paged((q, k, v), options, return_attn_probs, sequences, block_table)

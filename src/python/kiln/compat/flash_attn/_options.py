@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from kiln.torch._fp8_attention import Descales
+
 
 class Options(NamedTuple):
     dropout_p: float
@@ -15,6 +17,8 @@ class Options(NamedTuple):
     alibi_slopes: Tensor | None = None
     deterministic: bool = False
     top_left: bool = False
+    # As in FlashAttention-3, they count only for keys in FP8.
+    descales: Descales = Descales()
 
     def of_scores(self) -> dict[str, Any]:
         """None stands for an option that is left out."""
