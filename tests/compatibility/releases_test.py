@@ -28,6 +28,11 @@ def in_f32(heading):
     return re.sub(r"\bW\b", "f32", re.sub(f"<{declaration}>|, {declaration}", "", heading))
 
 
+def without_choices(signature):
+    """Which value the lengths choose for a `const` is a matter of speed."""
+    return re.sub(r"= (\w+ <= \d+|by \w+(, \w+\b(?![: ]))*)", "= chosen", signature)
+
+
 def takes_the_calls_of(kernel, signature):
     """Whether it has that signature, but for optional axes and optional parameters at the end."""
     forms = [kernel["signature"]]
@@ -35,7 +40,8 @@ def takes_the_calls_of(kernel, signature):
         if not parameter["optional"]:
             break
         forms.append(forms[-1].removesuffix(f", {parameter['declaration']})") + ")")
-    return any(signature in (form, re.sub(r"(?<=\[)(\w+\?, )+", "", form)) for form in forms)
+    forms += [re.sub(r"(?<=\[)(\w+\?, )+", "", form) for form in forms]
+    return without_choices(signature) in map(without_choices, forms)
 
 
 def test_public_modules_offer_what_they_have_on_record():

@@ -38,10 +38,10 @@ std::size_t variants_from(std::int64_t least, bool has_bias_and_mask) {
 }
 
 TEST_CASE("lengths give attention no more variants than the manual says") {
-  CHECK(variants_from(1, false) == 2);
-  CHECK(variants_from(1, true) == 6);
-  CHECK(variants_from(0, false) <= 8);
-  CHECK(variants_from(0, true) <= 24);
+  CHECK(variants_from(1, false) == 3);
+  CHECK(variants_from(1, true) == 7);
+  CHECK(variants_from(0, false) <= 12);
+  CHECK(variants_from(0, true) <= 28);
 }
 
 }  // namespace

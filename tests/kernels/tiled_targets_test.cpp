@@ -135,8 +135,9 @@ struct Benchmarked {
 };
 
 Benchmarked benchmarked_variants() {
-  std::vector by_wgmma{matmul(DType::bf16)};
-  std::vector by_mma_sync{attention(DType::bf16, 128, 1)};
+  std::vector by_wgmma{matmul(DType::bf16), attention(DType::bf16, 128, 1)};
+  std::vector by_mma_sync{by_wgmma.back()};
+  by_mma_sync.back().lower_as = "sm_80";
   for (const int dim : {64, 128}) {
     for (const bool causal : {false, true}) {
       by_wgmma.push_back(attention(DType::bf16, dim, 2048, causal));

@@ -269,6 +269,7 @@ def test_flash_attn():
     # The first sequence has only its new key.
     assert_close(names["o"][0], names["v"][0].repeat_interleave(4, 1))
     assert torch.equal(names["k_cache"][1, 300], names["k"][1, 0])
+    assert_close(names["first"], names["v"].repeat_interleave(4, 2), rtol=2**-4, atol=1e-4)
 
 
 def test_jax():

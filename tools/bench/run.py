@@ -33,6 +33,7 @@ PROGRAMS = [
     "train_gpt2.py",
     "transformers_step.py",
     "kv_cache.py",
+    "decoding.py",
     "jax_attention.py",
 ]
 

@@ -17,11 +17,11 @@ template <int rows>
 INLINE void load_byte_pairs(u16 (&to)[4], InShared<rows, false> b, u32 k, u32 column) {
   const u32 lane = threadIdx.x % 32, own = lane % 16 * 128 + lane % 8 * 16;
   u32 near, far;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0,%1}, [%2];"
-               : "=r"(near), "=r"(far)
-               : "r"(shared_address(b.offset) + (own ^ column % 128) +
-                     (column / 128 * rows + k) * 128)
-               : "memory");
+  asm volatile(
+      "ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0,%1}, [%2];"
+      : "=r"(near), "=r"(far)
+      : "r"(shared_address(b.offset) + (own ^ column % 128) + (column / 128 * rows + k) * 128)
+      : "memory");
   const u32 first_sent = lane < 16 ? 0x6420 : 0x7531;
   const bool is_odd = lane & 4;
   const u32 source = lane / 8 * 4 + lane % 4 + is_odd * 16;

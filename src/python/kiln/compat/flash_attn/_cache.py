@@ -10,7 +10,14 @@ from kiln._errors import ArgumentError
 from kiln.compat import _layouts
 from kiln.compat.flash_attn._options import Options, marked_as_original
 from kiln.torch._attend import refuse_gradient, require_tensor, with_positive_scale, with_rank
-from kiln.torch._fp8_attention import Descale, Descales, check_dtypes, is_fp8, result_dtype, scales_of
+from kiln.torch._fp8_attention import (
+    Descale,
+    Descales,
+    check_dtypes,
+    is_fp8,
+    result_dtype,
+    scales_of,
+)
 from kiln.torch._kv_append import append
 from kiln.torch._scalars import integer, real
 
@@ -94,7 +101,11 @@ def _lengths(given: int | Tensor | None, q: Tensor, capacity: int, added: int) -
 
 
 def _check_queries(q: Tensor, k: Tensor, k_cache: Tensor) -> None:
-    is_alike = (q.dtype == k.dtype or is_fp8(k_cache)) and q.device == k.device and q.shape[0] == k.shape[0]
+    is_alike = (
+        (q.dtype == k.dtype or is_fp8(k_cache))
+        and q.device == k.device
+        and q.shape[0] == k.shape[0]
+    )
     if not is_alike or q.shape[3] != k.shape[3] or k.shape[2] == 0 or q.shape[2] % k.shape[2]:
         raise ArgumentError(
             f"{_CALLER}: 'q' must have the dtype, device, batch and head dim of 'k', and a "
@@ -143,7 +154,9 @@ def flash_attn_with_kvcache(
     refuse_gradient(_CALLER, "rotary_sin", rotary_sin)
     batch, capacity = q.shape[0], k_cache.shape[1]
     descales = Descales(q_descale, k_descale, v_descale)
-    options = Options(0, softmax_scale, causal, window_size, softcap, alibi_slopes, descales=descales)
+    options = Options(
+        0, softmax_scale, causal, window_size, softcap, alibi_slopes, descales=descales
+    )
     scores = scores_of(_CALLER, options, (q, k_cache, v_cache), batch)
     if block_table is not None:
         require_tensor(_CALLER, "block_table", block_table, "batch", "pages")
