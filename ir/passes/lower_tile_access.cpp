@@ -187,12 +187,12 @@ class TileLowering {
   /// Rows go along the one axis whose index steps from row to row. The others may change between
   /// boxes. If none steps, one may still count the groups of equal rows.
   void find_boxes(AccessPattern& pattern) const {
-    const Parameter& tensor = kernel_.parameters[op_.parameter];
     if (!pattern.has_adjacent_columns || !analysis_[axes_.back().index].down.is(0)) return;
     std::vector<int> changing;
     for (std::size_t axis = 0; axis + 1 < axes_.size(); ++axis) {
-      if (tensor.kind != Parameter::Kind::scratch && tensor.axes[axis].broadcasts) return;
       const Value index = axes_[axis].index;
+      const bool may_repeat = axes_[axis].may_repeat != no_value;
+      if (axes_[axis].repeats || (may_repeat && kernel_.shape(index).is_tile())) return;
       if (analysis_[index].down.is(0)) continue;
       if (!is_regular(index) || size_of(kernel_.dtype(index)) < 4) return;
       changing.push_back(static_cast<int>(axis));
@@ -223,8 +223,11 @@ class TileLowering {
   Value corner_of(const AxisAccess& axis, const AccessPattern& pattern) {
     const bool is_one_box = analysis_[axis.index].down.is(0) ||
                             pattern.box_rows * pattern.equal_rows == kernel_.shape(axis.index).rows;
-    const Value first =
+    Value first =
         analysis_.part_of(axis.index, {is_one_box ? std::optional(0) : std::nullopt, 0}, b_);
+    if (axis.may_repeat != no_value)
+      first =
+          b_.apply(Opcode::select, {axis.may_repeat, b_.integer(0, kernel_.dtype(first)), first});
     if (kernel_.dtype(first) == DType::i32) return first;
     // An aligned tensor ends before the largest i32. The limits are aligned too.
     const Value above = b_.apply(Opcode::max, {b_.cast(first, DType::i64), b_.integer(-(1 << 30))});
