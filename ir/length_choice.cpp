@@ -107,9 +107,9 @@ LengthChoice::LengthChoice(const Kernel& kernel, const std::vector<Op>& ops, Val
     if (registers[op.result()] == steps_.size()) steps_.push_back(step);
     if (steps_.size() > most_steps) refuse(fmt::format("take at most {} operations", most_steps));
   }
+  result_ = register_of(result);
   candidates_.assign(known[result].begin(), known[result].end());
   if (candidates_.empty()) refuse(fmt::format("choose among {} values or fewer", most_candidates));
-  result_ = registers.at(result);
   if (is_threshold(ops, result) && !names.empty()) {
     threshold_ = fmt::format("{} <= {}", names[0], ops[0].literal.to_string());
     return;

@@ -38,7 +38,7 @@ class LengthChoice {
     friend bool operator==(const Step&, const Step&) = default;
   };
   static constexpr std::size_t most_steps = 256;
-  static constexpr std::size_t most_candidates = 16;
+  static constexpr std::size_t most_candidates = 32;
 
   std::vector<Step> steps_;
   std::size_t result_ = 0;

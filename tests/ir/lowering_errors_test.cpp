@@ -11,6 +11,19 @@ void check_statements(const std::vector<Mistake>& mistakes) {
   for (const Mistake& mistake : mistakes) check_mistake(mistake, opening, closing);
 }
 
+TEST_CASE("a default that lengths cannot choose is refused with the reason") {
+  const auto refused = [](const std::string& value, const std::string& problem) {
+    check_mistake({"kernel k(x: f32[n], s: i64, const c: i64 = `" + value + "`) {}",
+                   "a default must be a literal, or for a 'const' " + problem,
+                   "such as: length <= 8, or: select(length <= 128, 128, i32(1024))"});
+  };
+  refused("s", "depend on dimensions alone");
+  refused("select(s < n, 1, i64(2))", "depend on dimensions alone");
+  refused("n", "choose among 32 values or fewer");
+  refused("min(n, 4)", "choose among 32 values or fewer");
+  refused("i64(x[0])", "be arithmetic on dimensions, with 'select' in place of 'if'");
+}
+
 TEST_CASE("a wrong signature is refused at the parameter") {
   const std::vector<Mistake> mistakes{
       {"kernel k(const `x`: f32[n]) {}",
@@ -28,6 +41,7 @@ TEST_CASE("a wrong signature is refused at the parameter") {
       {"kernel k(x: f32[*n], y: f32[*`m`]) {}", "a kernel has one [*n] dimension, and it is 'n'"},
       {"kernel k(x: f32[*n], y: f32[`n`]) {}", "'n' is written both with and without *"},
       {"kernel k(x: f32, y: f32 = `x`) {}", "a default must be a literal"},
+      {"kernel k(`x`: f32[m, n?]) {}", "optional axes must come first"},
       {"kernel k(x: u8 = `256`) {}", "256 is out of the range of u8"},
       {"kernel k(x: f32[n], `y`: out f32[n | 1]) {}",
        "a tensor that is written cannot have an axis that repeats"},
