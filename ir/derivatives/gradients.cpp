@@ -47,6 +47,21 @@ void retarget(std::vector<Op>& ops, int from, int to) {
   }
 }
 
+/// Turns `present(link)` into that of `parameter`, or into true if that is negative. Gives whether
+/// there was any.
+bool answer_presence(std::vector<Op>& ops, int link, int parameter) {
+  bool is_asked = false;
+  for (Op& op : ops) {
+    for (Block& block : op.blocks) is_asked |= answer_presence(block.ops, link, parameter);
+    if (op.code != Opcode::present || op.parameter != link) continue;
+    is_asked = true;
+    op.parameter = parameter;
+    if (parameter < 0)
+      op = {.results = op.results, .location = op.location, .literal = {DType::boolean, 1}};
+  }
+  return is_asked;
+}
+
 }  // namespace
 
 Gradients::Gradients(Kernel& kernel)
@@ -267,11 +282,14 @@ void Gradients::connect(const DeclaredPass& pass, const DeclaredPass::Link& link
                         std::vector<Op>& body) {
   const int tensor = link.tensor;
   const bool repeats = std::ranges::any_of(kernel_.parameters[tensor].axes, &Axis::broadcasts);
+  const bool is_guarded =
+      answer_presence(body, link.gradient, parameters_.contains(tensor) ? parameters_[tensor] : -1);
   // Only the pass that runs last may write a parameter, since each checks its arguments first.
   if (link.is_result ? readers_[tensor] == 0 && parameters_.contains(tensor)
                      : &pass == first_pass_ && is_stored_directly(tensor) && !repeats) {
     retarget(body, link.gradient, parameters_[tensor]);
-    kernel_.parameters[parameters_[tensor]].is_optional = kernel_.parameters[tensor].is_optional;
+    kernel_.parameters[parameters_[tensor]].is_optional =
+        kernel_.parameters[tensor].is_optional || (is_guarded && !link.is_result);
     stored_directly_.insert(tensor);
     return;
   }

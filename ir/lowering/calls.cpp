@@ -170,6 +170,12 @@ Operand Lowering::lower_present(const Expression& call) {
     operand = *record.field(subject.name);
   }
   if (operand && is_left_out(*operand)) return known(false, where);
+  if (pass_ != nullptr && operand && operand->tensor() != nullptr) {
+    // Gradients::connect finds the parameter that this scratch stands for.
+    const int tensor = operand->tensor()->parameter;
+    if (std::ranges::count(pass_->links, tensor, &derivatives::DeclaredPass::Link::gradient) > 0)
+      return {at(where).present(tensor), where};
+  }
   for (std::size_t i = 0; operand && i < kernel_.parameters.size(); ++i) {
     const Parameter& parameter = kernel_.parameters[i];
     const bool is_it = operand->tensor() != nullptr

@@ -483,6 +483,27 @@ def test_a_declared_pass_reaches_what_a_function_has_captured(device):
     check(MAP + among_others, oracle, 9, 2, device=device)
 
 
+@pytest.mark.parametrize("use", ["shift(x, w, y)", "shift(x, w, t); shift(t, w, y)"])
+def test_a_declared_pass_may_ask_which_gradients_the_call_wants(device, use):
+    function = differentiable(
+        kiln.parse(f"""
+        fn shift(x: f64[n], w: f64[n]?, y: out f64[n]) {{
+          each i in n {{ if present(w) {{ y[i] = x[i] + w[i] }} else {{ y[i] = x[i] }} }}
+        }}
+        derivative shift(x: f64[n], w: f64[n]?, y: f64[n], grad_y: f64[n], grad_x: out f64[n],
+                         grad_w: out f64[n]?) {{
+          if present(grad_x) {{ each i in n {{ grad_x[i] = grad_y[i] }} }}
+          if present(grad_w) {{ each i in n {{ grad_w[i] = grad_y[i] }} }}
+        }}
+        kernel k(x: f64[n], w: f64[n]?, y: out f64[n]) {{ scratch t: f64[n]; {use} }}""")
+    )
+    for needs in [(True,), (True, False), (False, True)]:
+        inputs = [torch.ones(3, device=device).double().requires_grad_(x) for x in needs]
+        function(*inputs).sum().backward()
+        slope = 1 if needs[0] else use.count("shift")
+        assert inputs[needs.index(True)].grad.tolist() == [slope] * 3
+
+
 def test_it_reaches_elements_and_values_under_a_branch(device):
     text = """
     fn map(x: f64[*n], y: out f64[*n], f: fn) { each i in n { y[i] = f(x[i], i) } }
