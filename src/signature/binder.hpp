@@ -43,6 +43,8 @@ class Signature::Binder {
   void bind_axes(std::size_t parameter, const Tensor& given);
   /// Binds, in its place, a view that has the optional axes which it lacks.
   const Tensor& with_all_axes(std::size_t parameter, const Tensor& tensor);
+  /// A tensor that has been bound, as the caller gave it.
+  [[nodiscard]] const Tensor& given_tensor(std::size_t parameter) const;
   void check_scalars_of_empty_list() const;
   void check_presence() const;
   void check_repeating_axes() const;

@@ -92,23 +92,18 @@ void Signature::Binder::refuse_rank(std::size_t parameter, const Tensor& tensor)
 void Signature::Binder::refuse_size(std::size_t parameter, std::size_t axis) const {
   const ir::Parameter& declared = declaration(parameter);
   const ir::Axis& wanted = declared.axes[axis];
-  // A message shows no optional axis of size 1, unless that is the one at fault.
-  std::size_t hidden = 0;
-  const auto shown = [&](std::size_t i, std::size_t most) {
-    const Tensor& tensor = *arguments_[i].tensor;
-    most = std::min(most, declaration(i).optional_axes());
-    for (hidden = 0; hidden < most && tensor.shape()[hidden] == 1;) ++hidden;
-    if (hidden == 0) return describe(tensor);
-    return describe(
-        Tensor(tensor.data(), tensor.dtype(), tensor.shape().subspan(hidden), tensor.device()));
+  const Tensor& given = given_tensor(parameter);
+  const std::string got = describe(given);
+  const std::size_t missing = arguments_[parameter].tensor->rank() - given.rank();
+  const auto problem = [&](std::int64_t size) {
+    if (axis < missing) {
+      return fmt::format("must have rank {}, with size {} on axis 0, but got {}",
+                         declared.axes.size() - axis, size, got);
+    }
+    return fmt::format("must have size {}{} on axis {}, but got {}", size,
+                       wanted.broadcasts ? " or 1" : "", axis - missing, got);
   };
-  const std::string got = shown(parameter, axis);
-  axis -= hidden;
-  const std::string_view or_one = wanted.broadcasts ? " or 1" : "";
-  if (wanted.dimension < 0) {
-    refuse(parameter, fmt::format("must have size {}{} on axis {}, but got {}", wanted.size, or_one,
-                                  axis, got));
-  }
+  if (wanted.dimension < 0) refuse(parameter, problem(wanted.size));
   const auto sets_it = [&](std::size_t i) {
     const Tensor* tensor = arguments_[i].tensor;
     for (std::size_t k = 0; tensor != nullptr && k < declaration(i).axes.size(); ++k) {
@@ -119,12 +114,11 @@ void Signature::Binder::refuse_size(std::size_t parameter, std::size_t axis) con
   };
   std::size_t source = 0;
   while (!sets_it(source)) ++source;
-  const std::string origin = fmt::format("{}, {}", label(source), shown(source, Tensor::max_rank));
+  const std::string origin = fmt::format("{}, {}", label(source), describe(given_tensor(source)));
   if (declared.is_erased)
     refuse(parameter, fmt::format("must have the shape of {}, but got {}", origin, got));
   refuse(parameter,
-         fmt::format("must have size {}{} on axis {}, but got {}; that axis is '{}', set by {}",
-                     dimensions_[wanted.dimension], or_one, axis, got,
+         fmt::format("{}; that axis is '{}', set by {}", problem(dimensions_[wanted.dimension]),
                      kernel().dimensions[wanted.dimension].name, origin));
 }
 

@@ -281,6 +281,12 @@ const Tensor& Signature::Binder::with_all_axes(std::size_t parameter, const Tens
   return *(arguments_[parameter].tensor = &(call_.widened[call_.widened_count++] = whole));
 }
 
+const Tensor& Signature::Binder::given_tensor(std::size_t parameter) const {
+  const Value& all = *values_[parameter];
+  const Value value = has(lists_, parameter) ? item_of(all, member_) : all;
+  return *std::get<const Tensor*>(detail::variant_of(value));
+}
+
 void Signature::Binder::bind_axes(std::size_t parameter, const Tensor& given) {
   const std::vector<ir::Axis>& axes = declaration(parameter).axes;
   const Tensor& tensor = given.rank() == axes.size() ? given : with_all_axes(parameter, given);

@@ -67,6 +67,22 @@ TEST_CASE_METHOD(Lion, "a wrong rank or size is told where the right one came fr
         "by 'a', f32[5,3]");
 }
 
+TEST_CASE_METHOD(Lion, "a tensor that lacks optional axes is described as it was given") {
+  const Kernel k = runtime.parse("kernel k(a: f32[i?, j?, n], b: f32[i?, j?, n]) {}");
+  CHECK(
+      refusal(k, {f32({}), p}) ==
+      "k: argument 'a' must have rank 1 to 3, but got f32[]; it is declared as a: f32[i?, j?, n]");
+  CHECK(refusal(k, {f32({1, 5}), p}) ==
+        "k: argument 'b' must have size 5 on axis 0, but got f32[4]; that axis is 'n', set by 'a', "
+        "f32[1,5]");
+  CHECK(refusal(k, {f32({2, 4}), p}) ==
+        "k: argument 'b' must have rank 2, with size 2 on axis 0, but got f32[4]; that axis is "
+        "'j', set by 'a', f32[2,4]");
+  CHECK(refusal(k, {p, f32({1, 2, 4})}) ==
+        "k: argument 'b' must have size 1 on axis 1, but got f32[1,2,4]; that axis is 'j', set by "
+        "'a', f32[4]");
+}
+
 TEST_CASE_METHOD(Lion, "tensors on two devices are both named, before any driver is opened") {
   CHECK(refusal(lion, {tensor(DType::f32, {4}, Device::cuda()), g, m, 0.1}) ==
         "lion: argument 'g' is on cpu, but 'p' is on cuda:0; Kiln moves no data, so put them on "
