@@ -304,5 +304,16 @@ TEST_CASE("a long row that starts anywhere is moved in runs, if its mask is a ra
   }
 }
 
+TEST_CASE("a row of 32-bit elements gets a remark only if it is not shifted", "[no-device]") {
+  const auto remarks = [](std::string_view value) {
+    return Scheduled(fmt::format(R"(kernel k(x: bf16[n], w: f32[n], y: out f32[n], start: i32) {{
+      grid p in 1 {{ let c = column_index(4096); y[c] = {} }} }})",
+                                 value))
+        .remarks();
+  };
+  CHECK(remarks("f32(x[start + c]) * w[start + c]") == "");
+  CHECK_THAT(remarks("w[start + c]"), contains("'w' is loaded an element at a time"));
+}
+
 }  // namespace
 }  // namespace kiln::test::rows_test

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "codegen/cuda/schedule/editing.hpp"
+#include "codegen/cuda/schedule/load_remarks.hpp"
 #include "codegen/cuda/schedule/passes.hpp"
 #include "ir/tile_access.hpp"
 
@@ -191,6 +192,7 @@ class LayoutAssigner {
 
 Grid assign_layouts(Grid grid) {
   LayoutAssigner(grid).run();
+  remark_on_unshifted_rows(grid);
   return grid;
 }
 

@@ -5,12 +5,21 @@
 #include "ir/tile_access.hpp"
 
 namespace kiln::codegen::cuda {
+namespace {
+
+/// Before layouts are assigned, whether it still may be.
+bool is_shifted(const Grid& grid, const ir::Op& access) {
+  if (!grid.dots.empty() || !grid.can_realign(access)) return false;
+  return access.attributes.layout < 0 || grid.layouts[access.attributes.layout].run > 0;
+}
+
+}  // namespace
 
 void remark_on_vectors(Grid& grid, const ir::Op& access, bool feeds_dot) {
   using Obstacle = ir::AccessPattern::Obstacle;
   const ir::Shape shape = shape_of_access(grid.kernel, access);
   if (access.pattern.obstacle == Obstacle::none || shape.columns == 1 ||
-      access.pattern.equal_columns > 1 || grid.wants_realigning(access)) {
+      access.pattern.equal_columns > 1 || is_shifted(grid, access)) {
     return;
   }
   const ir::Parameter& tensor = grid.kernel.parameters[access.parameter];
@@ -46,6 +55,14 @@ void remark_on_vectors(Grid& grid, const ir::Op& access, bool feeds_dot) {
               fmt::format("'{}' is {} an element at a time: {}", tensor.name,
                           access.code == ir::Opcode::read ? "loaded" : "stored", cause),
               way_out, feeds_dot && shape.rows > 1);
+}
+
+void remark_on_unshifted_rows(Grid& grid) {
+  if (!grid.dots.empty()) return;
+  walk(grid.program(), [&](const ir::Op& op) {
+    const bool is_access = op.code == ir::Opcode::read || op.code == ir::Opcode::write;
+    if (is_access && grid.can_realign(op)) remark_on_vectors(grid, op, false);
+  });
 }
 
 }  // namespace kiln::codegen::cuda

@@ -8,4 +8,7 @@ namespace kiln::codegen::cuda {
 /// if it feeds a dot.
 void remark_on_vectors(Grid& grid, const ir::Op& access, bool feeds_dot);
 
+/// The same for the accesses that could move shifted vectors, once their layouts tell which do.
+void remark_on_unshifted_rows(Grid& grid);
+
 }  // namespace kiln::codegen::cuda
