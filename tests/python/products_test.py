@@ -100,6 +100,7 @@ def test_batches_that_differ_are_refused():
 
 
 def spread(scales, shape):
+    scales = torch.atleast_2d(scales)
     for axis, size in enumerate(shape):
         if scales.shape[axis] not in (1, size):
             scales = scales.repeat_interleave(128, axis).narrow(axis, 0, size)
@@ -109,8 +110,9 @@ def spread(scales, shape):
 @pytest.mark.parametrize(
     ("a_shape", "b_shape", "layouts"),
     [
-        ((1, 1), (1, 1), "NT"),
-        ((300, 1), (1, 264), "NT"),
+        ((), (1,), "NT"),
+        ((300, 1), (264,), "NT"),
+        ((3, 1), (1, 3), "NT"),
         ((300, 1), (1, 264), "TN"),
         ((300, 17), (17, 3), "NT"),
         ((3, 17), (1, 1), "NT"),
@@ -123,7 +125,7 @@ def test_fp8_is_scaled_by_tensor_row_or_block(device, a_shape, b_shape, layouts)
     a_scale, b_scale = (torch.rand(shape, device=device) + 0.5 for shape in (a_shape, b_shape))
     bias = factor(device, (n,), torch.float32)
     exact = (a.double() * spread(a_scale, a.shape)) @ (b.double() * spread(b_scale, b.shape)) + bias
-    for options in ({}, {"tiling": 0}):
+    for options in ({}, {"tiling": 0}, {"tiling": 4}):
         c = result_for(a, b, torch.float32)
         kiln.kernel("scaled_matmul")(a, b, c, a_scale, b_scale, bias, **options)
         # Hopper's tensor cores keep about 14 bits of each 128 terms.
@@ -135,8 +137,8 @@ def test_scales_of_another_shape_are_refused():
     c, multiply = result_for(a, b, torch.float32), kiln.kernel("scaled_matmul")
     with pytest.raises(ValueError, match="'a_scale' must have 1, 3 or 300 rows and 1 or 2 columns"):
         multiply(a, b, c, torch.ones(4, 1), torch.ones(1, 1))
-    with pytest.raises(ValueError, match="'blocks' is 0, which does not fit the scales"):
-        multiply(a, b, c, torch.ones(300, 2), torch.ones(1, 1), blocks=0)
+    with pytest.raises(ValueError, match="'by_column' does not fit the scales"):
+        multiply(a, b, c, torch.ones(300, 2), torch.ones(1, 1), by_step=False)
 
 
 @pytest.mark.parametrize("layout", "NT")
@@ -189,3 +191,38 @@ def test_matmul_trains(device, a_batch, b_batch, activation):
     expected = torch.autograd.grad(exact, wide, seed.double())
     for gradient, truth in zip(torch.autograd.grad(c, inputs, seed), expected, strict=True):
         assert_near(gradient, truth, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("has_bias", "trained"), [(False, (0, 1)), (False, (0,)), (True, (1,)), (True, (2,))], ids=str
+)
+def test_a_linear_layer_trains_with_no_bias_or_with_frozen_parts(device, has_bias, trained):
+    shapes = [(5, 300, 40), (24, 40), (24,)][: 2 + has_bias]
+    inputs = [factor(device, shape).requires_grad_(i in trained) for i, shape in enumerate(shapes)]
+    x, weight, *bias = inputs
+    c = kiln.torch.differentiable(kiln.kernel("matmul"))(x, weight.T, *bias)
+    wide = [x.detach().double().requires_grad_() for x in inputs]
+    seed = torch.randn_like(c)
+    c.backward(seed)
+    torch.nn.functional.linear(*wide).backward(seed.double())
+    for i in trained:
+        assert_near(inputs[i].grad, wide[i].grad)
+
+
+@pytest.mark.parametrize("activation", [1, 2, 3])
+def test_activations_have_the_slopes_of_torchs_at_zero_and_far_from_it(device, activation):
+    sizes = [1e4, 200, 89, 88, 60, 45, 12, 10.1, 10, 9, 7.5, 1]
+    a = torch.tensor([0, *sizes, *(-x for x in sizes)], device=device)[:, None].requires_grad_()
+    wide, one = a.detach().double().requires_grad_(), torch.ones(1, 1, device=device)
+    kiln.torch.differentiable(kiln.kernel("matmul"))(a, one, activation=activation).sum().backward()
+    gelu = torch.nn.GELU("tanh")
+    [torch.relu, gelu, torch.nn.SiLU()][activation - 1](wide).sum().backward()
+    torch.testing.assert_close(a.grad.double(), wide.grad, rtol=0, atol=1e-5)
+
+
+def test_an_output_gets_an_axis_of_size_1_where_its_input_lacks_an_optional_one(device):
+    copy = kiln.parse("""kernel copy(x: f32[b?, n], y: out f32[n, b]) {
+      each i in n { for j in 0..b { y[i, j] = x[j, i] } }
+    }""")
+    x = torch.randn(5, device=device)
+    assert torch.equal(kiln.torch.differentiable(copy)(x), x[:, None])

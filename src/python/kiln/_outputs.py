@@ -28,12 +28,15 @@ class Output(NamedTuple):
 
     dtype: str | int  # One of DTYPES, or a source.
     sizes: list[int | tuple[int, slice]]  # A constant, or a source and a part of its shape.
+    optional_axes: int  # How many of the first sizes it may lack.
 
     def shape(self, shapes: Mapping[int, tuple[Any, ...]]) -> tuple[Any, ...]:
         """`shapes` are those of the sources. Their sizes may be a tracer's symbols."""
         shape: tuple[Any, ...] = ()
-        for part in self.sizes:
-            shape += (part,) if isinstance(part, int) else shapes[part[0]][part[1]]
+        for i, part in enumerate(self.sizes):
+            sizes = (part,) if isinstance(part, int) else shapes[part[0]][part[1]]
+            # An axis that its source lacks has size 1, unless the output can lack it too.
+            shape += sizes if sizes or (i < self.optional_axes and not shape) else (1,)
         return shape
 
 
@@ -52,4 +55,5 @@ def plan_output(output: Parameter, sources: Mapping[int, Parameter]) -> Output |
     if output["type"] not in dtypes or not all(isinstance(k, int) or k in sizes for k in axes):
         return None
     parts = [key if isinstance(key, int) else sizes[key] for key in axes]
-    return Output(dtypes[output["type"]], parts)
+    optional_axes = 1 if output["is_erased"] else output["optional_axes"]
+    return Output(dtypes[output["type"]], parts, optional_axes)
