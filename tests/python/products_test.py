@@ -135,6 +135,8 @@ def test_fp8_is_scaled_by_tensor_row_or_block(device, a_shape, b_shape, layouts)
 def test_scales_of_another_shape_are_refused():
     a, b = factor("cpu", (300, 256), E4M3), factor("cpu", (256, 8), E4M3)
     c, multiply = result_for(a, b, torch.float32), kiln.kernel("scaled_matmul")
+    with pytest.raises(ValueError, match="could be for rows or for blocks of the depth"):
+        kiln.kernel("scaled_matmul")(a[:2], b, c[:2], torch.ones(2), torch.ones(()))
     with pytest.raises(ValueError, match="'a_scale' must have 1, 3 or 300 rows and 1 or 2 columns"):
         multiply(a, b, c, torch.ones(4, 1), torch.ones(1, 1))
     with pytest.raises(ValueError, match="'by_column' does not fit the scales"):
