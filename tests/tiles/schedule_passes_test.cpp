@@ -160,6 +160,54 @@ TEST_CASE("sink_to_users moves arithmetic next to its one user", "[no-device]") 
   CHECK(after("sink_to_users", text, "dot negate") == "dot dot negate");
 }
 
+TEST_CASE("dots that add to each other start together, after their factors", "[no-device]") {
+  const std::string text = in_grid(R"(let s = dot(a[r, c], b[r, c] * 2)
+    y[r, c] = dot(b[r, c + 64], a[r, c + 64] * 3, s))");
+  CHECK(after("convert_layouts", text, "store_shared dot").ends_with("dot store_shared:tile dot"));
+  CHECK(after("start_dots", text, "mma_start mma_wait") ==
+        "consumers { mma_start mma_start mma_wait:0 }");
+}
+
+TEST_CASE("factors that loops do not change are made once, and many wait in shared memory",
+          "[no-device]") {
+  const auto outline = [](int depth) {
+    const std::string lines = fmt::format(R"(let x = a[r, column_index({0})]; var s = f32(0)
+      for i in 0..n {{ for j in 0..n {{
+        let left = x * 2; s = dot(left, b[(i + j) * 64 + row_index({0}), c], s) }} }}
+      y[r, c] = s)",
+                                          depth);
+    return after("convert_layouts", in_grid(lines), "store_shared dot");
+  };
+  CHECK(outline(64) == "for { for { dot } }");
+  CHECK(outline(192) == "store_shared:left for { for { dot } }");
+}
+
+TEST_CASE("a tile that reaches a dot through a mask is fetched ahead, once", "[no-device]") {
+  const std::string text = in_grid(R"(var o = f32(0)
+    for j in 0..n {
+      var s = dot(a[r, c], b[r, c + j * 64]) + f32(a[r, c + j * 64 + 64])
+      if j == n - 1 { s = select(c < n, s, 0) }
+      o = dot(bf16(s), b[r, c + j * 64 + 128], o)
+    } y[r, c] = o)");
+  CHECK(after("stage_loads", text, "read load_shared") == "for { load_shared:a }");
+}
+
+TEST_CASE("an occupancy divides shared memory, and gives way where it cannot", "[no-device]") {
+  const auto scheduled = [](int depth, int occupancy) {
+    const std::string lines = fmt::format(R"(var s = f32(0)
+      for j in 0..n {{ s = dot(a[r, j * {0} + column_index({0})], b[j * {0} + row_index({0}), c], s) }}
+      y[r, c] = s)",
+                                          depth);
+    return Scheduled(in_grid(lines, fmt::format("schedule occupancy = {}", occupancy)));
+  };
+  CHECK(scheduled(64, 1).grid().shared_bytes > 56 * 1024);
+  CHECK(scheduled(64, 4).grid().shared_bytes <= 56 * 1024);
+  CHECK(scheduled(64, 4).grid().even_registers() == 64);
+  CHECK(scheduled(64, 9).grid().occupancy() == 4);
+  CHECK(scheduled(256, 4).grid().occupancy() == 3);
+  CHECK_THAT(scheduled(256, 4).remarks(), contains("no room for an occupancy of 4"));
+}
+
 TEST_CASE("place_waits brackets each slot's readers", "[no-device]") {
   CHECK(after("place_waits", attention, "wait dot release") ==
         "wait:q for { wait:k dot release:k wait:v dot release:v } release:q");

@@ -31,12 +31,16 @@ void hoist_from(const Grid& grid, Op& loop, std::vector<Op>& before) {
   const auto is_moved = [&](const Op& op) {
     return op.results.size() == 1 && moved.contains(op.result());
   };
-  for (const Op& op : std::views::reverse(body)) {
-    for (std::size_t i = 0; i < op.operands.size(); ++i) {
-      const Value operand = op.operands[i];
-      const bool is_factor = op.code == Opcode::dot && i < 2 && grid.is_in_registers(operand);
-      if ((is_factor || is_moved(op)) && unchanging.contains(operand)) moved.insert(operand);
+  const auto move = [&](Value value) {
+    if (unchanging.contains(value)) moved.insert(value);
+  };
+  walk(loop.blocks[0], [&](const Op& op) {
+    for (std::size_t side = 0; op.code == Opcode::dot && side < 2; ++side) {
+      if (grid.is_in_registers(op.operands[side])) move(op.operands[side]);
     }
+  });
+  for (const Op& op : std::views::reverse(body)) {
+    if (is_moved(op)) std::ranges::for_each(op.operands, move);
   }
   for (Op& op : std::exchange(body, {})) (is_moved(op) ? before : body).push_back(std::move(op));
 }
