@@ -24,8 +24,8 @@ std::size_t variants_from(std::int64_t least, bool has_bias_and_mask) {
     runtime::Access::of(attention).signature().bind(arguments, signature::Purpose::describe, call);
     if (std::ranges::count(seen, call.groups.front()) == 0) seen.push_back(call.groups.front());
   };
-  constexpr std::array lengths{0, 1, 2, 7, 8, 9, 64, 1001, 1 << 20};
-  for (std::int64_t batch = least; batch < 4; ++batch) {
+  constexpr std::array lengths{0, 1, 2, 7, 8, 9, 64, 100, 256, 1001, 1 << 20};
+  for (const std::int64_t batch : {least, least + 1, least + 2, least + 200}) {
     for (std::int64_t heads = least; heads < 4; ++heads) {
       for (const int q_len : lengths) {
         for (const int k_len : lengths) {
@@ -38,10 +38,10 @@ std::size_t variants_from(std::int64_t least, bool has_bias_and_mask) {
 }
 
 TEST_CASE("lengths give attention no more variants than the manual says") {
-  CHECK(variants_from(1, false) == 3);
-  CHECK(variants_from(1, true) == 7);
-  CHECK(variants_from(0, false) <= 12);
-  CHECK(variants_from(0, true) <= 28);
+  CHECK(variants_from(1, false) == 6);
+  CHECK(variants_from(1, true) == 15);
+  CHECK(variants_from(0, false) <= 24);
+  CHECK(variants_from(0, true) <= 48);
 }
 
 }  // namespace
