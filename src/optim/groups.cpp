@@ -127,7 +127,7 @@ class GroupBuilder {
         add_once(scaled, route.back());
     }
     for (const Part* part : scaled) add_scale("lr", *part, "update");
-    follow("lr", rated, rate, !scaled.empty() || rated.empty());
+    follow("lr", rated, rate, !scaled.empty());
   }
 
   /// One rule's momentum follows on each route, if they all agree.

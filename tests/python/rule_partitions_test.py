@@ -76,6 +76,10 @@ def test_a_scheduler_scales_every_rule_of_a_partition():
     torch.testing.assert_close(parameters_of(ours), expected)
 
 
+def test_a_rule_that_freezes_everything_needs_no_rate():
+    assert_same(parameters_of(train(Optimizer(weights(), optim.set_to_zero()), [0])), weights())
+
+
 def test_wrong_labels_are_refused_by_name():
     with refused("each of 'param_labels' must be one of ['a', 'b'], but one is"):
         Optimizer(weights(), two_ways(["a", "b", "c"]))

@@ -118,12 +118,14 @@ class BaseOptimizer(torch.optim.Optimizer, abc.ABC):
         self, parameters: list[torch.Tensor], states: list[State]
     ) -> list[torch.Tensor | None]:
         """As the kernels take them, for parameters whose groups ask for master weights."""
-        masters = list(map(_master.of, parameters, states))
-        for place, kept in enumerate(masters):
-            if kept is None and _master.is_missing(parameters[place], states[place]):
-                self._check_first_step(parameters[place])
-                masters[place] = states[place][_master.KEY] = _master.start(parameters[place])
-        return masters
+        masters = [state.get(_master.KEY) for state in states]
+        if _master.are_current(parameters, masters):
+            return masters
+        for parameter, state in zip(parameters, states, strict=True):
+            if _master.is_missing(parameter, state):
+                self._check_first_step(parameter)
+                state[_master.KEY] = _master.start(parameter)
+        return list(map(_master.of, parameters, states))
 
     @torch.no_grad()
     def master_weights(self) -> list[torch.Tensor]:

@@ -17,6 +17,12 @@ def of(parameter: torch.Tensor, state: State) -> torch.Tensor | None:
     return kept if kept is not None and kept.dtype == _KEPT.get(parameter.dtype) else None
 
 
+def are_current(parameters: list[torch.Tensor], masters: list[torch.Tensor | None]) -> bool:
+    """Whether `of` would give each of them, and none is missing. Every step asks."""
+    dtypes = [None if kept is None else kept.dtype for kept in masters]
+    return dtypes == [_KEPT.get(parameter.dtype) for parameter in parameters]
+
+
 def is_missing(parameter: torch.Tensor, state: State) -> bool:
     return parameter.dtype in _KEPT and of(parameter, state) is None
 
