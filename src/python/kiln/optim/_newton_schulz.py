@@ -21,7 +21,7 @@ def steps_of(given: Any, steps: int) -> dict[str, Any]:
     try:
         items = list(_NAMED[given] if isinstance(given, str) else given)
         is_one_step = getattr(items[0], "ndim", None) == 0 or not hasattr(items[0], "__len__")
-        rows = [items] if is_one_step else items
+        rows: list[Any] = [items] if is_one_step else items
         numbers = tuple(float(x) for a, b, c in rows for x in (a, b, c))
     except (KeyError, IndexError, TypeError, ValueError):
         numbers = None

@@ -214,12 +214,17 @@ class Rule(_Description):
 
     def _program(self, usage: Usage) -> Program:
         if usage not in self._programs:
-            texts, state, inputs, *rest = _core.compose(self._node, usage._asdict())
+            texts, state, inputs, sums, group, partials, member = _core.compose(
+                self._node, usage._asdict()
+            )
             self._programs[usage] = Program(
                 [parsed(text) for text in texts],
                 [State(*fields) for fields in state],
                 [self._resolve(Input(*fields)) for fields in inputs],
-                *rest,
+                sums,
+                group,
+                partials,
+                member,
             )
         return self._programs[usage]
 

@@ -117,9 +117,9 @@ class Optimizer(BaseOptimizer):
             if param_group.setdefault(key, shared) != shared:
                 raise self._refusal(f"a group cannot set '{key}'; all groups take one step")
         super().add_param_group(param_group)
-        # Masks and labels fit only once the constructor has added all of its groups.
-        if "has_stepped" in self.param_groups[0]:
-            self._layouts.clear()
+        self._layouts.clear()
+        # There are no masks or labels until the constructor has added all of its groups.
+        if self._masks:
             try:
                 self._lay_out(self._plain)
             except ArgumentError:
@@ -450,7 +450,7 @@ class Optimizer(BaseOptimizer):
             sums = torch.empty(
                 count + sum(lengths), dtype=_element(usage), device=parameters[0].device
             )
-            totals, *parts = sums.split([count, *lengths])
+            totals, *parts = torch.split(sums, [count, *lengths])
             if count:
                 call[f"totals{number}"] = totals
             for index, name in enumerate(names):
