@@ -47,7 +47,7 @@ Matrices largest_two_axes(Shape shape, double least_size) {
   if (shape.size() < 2) return {};
   std::vector<std::size_t> order(shape.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](std::size_t axis) { return shape[axis]; });
+  std::ranges::sort(order, {}, [&](std::size_t axis) { return std::pair(shape[axis], axis); });
   const Axis rows = axis_of(shape, order.rbegin()[1]);
   if (static_cast<double>(rows.size) < least_size) return {};
   return matrices_of(shape, rows, axis_of(shape, order.back()));
