@@ -381,6 +381,8 @@ void write_results(const Layout& layout, int pass, detail::CodeWriter& out) {
     for (const std::string& field : state_fields(layout, *part)) arguments.push_back(field);
     out.line("let {} = {}", sum->name,
              call(sum->extent == Extent::factor ? "factors" : "orthogonal", arguments));
+    if (sum->extent == Extent::orthogonal && pass < std::ssize(layout.sums))
+      out.line("{}.iterate()", sum->name);
   }
 }
 
@@ -388,11 +390,13 @@ void write_update(const Layout& layout, detail::CodeWriter& out) {
   const bool gives_updates = layout.usage.gives_updates;
   const std::string rule =
       Nesting(layout).whole(layout.root, gives_updates ? "write_to(update)" : "add_to_weights()");
+  std::string stage = layout.usage.has_coded_state ? "in_blocks(n)" : "one_by_one(n)";
+  for (const auto& [part, sum] : sums_of(layout, static_cast<int>(layout.sums.size()))) {
+    if (sum->extent == Extent::orthogonal) stage = call("after_iterating", {sum->name, stage});
+  }
   const bool has_check = layout.root.node->has(Node::Kind::apply_if_finite);
-  out.line("{}",
-           call("update_pass",
-                {"call", rule, layout.usage.has_coded_state ? "in_blocks(n)" : "one_by_one(n)",
-                 gives_updates ? "" : "found_inf", has_check ? "skipped = skipped" : ""}));
+  out.line("{}", call("update_pass", {"call", rule, stage, gives_updates ? "" : "found_inf",
+                                      has_check ? "skipped = skipped" : ""}));
 }
 
 void write_matrices(const Layout& layout, detail::CodeWriter& out) {

@@ -45,6 +45,24 @@ def test_it_follows_optax_and_resumes(name, device):
     assert_same(*(contents(train(x, range(7, 10))) for x in (first, second)))
 
 
+def test_matrices_take_turns_at_the_workspace(device):
+    shape, count = ((64, 16384), 3) if device == "cpu" else ((512, 32768), 40)
+    inner = optim.chain(optim.clip_by_global_norm(1e9), optim.muon(0.1, ns_steps=1))
+    params = [torch.zeros(shape, device=device) for _ in range(count + 1)]
+    gradient = torch.randn(shape, device=device)
+    for p in params:
+        p.grad = gradient
+    alone, together = (Optimizer(x, optim.MultiSteps(inner, 2)) for x in (params[:1], params[1:]))
+    for _ in range(4):
+        alone.step(), together.step()
+    assert params[0].any()
+    assert_same(params[1:], params[:1] * count)
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        together.step()
+        assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 1.3 * 2**30
+
+
 def test_with_narrow_state_it_iterates_in_bfloat16(device):
     def rule(library):
         return library.muon(0.1, mu_dtype="bfloat16")
