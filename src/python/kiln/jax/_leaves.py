@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kiln._errors import ArgumentError
+from kiln.optim._members import Label, Labels, is_dimension_numbers
 from kiln.optim._rule import float_dtype, mask_value
 
 _structure: Any = jax.tree.structure
@@ -87,16 +88,24 @@ def members(name: str, tree: Any, like: Any) -> list[Any]:
     return leaves
 
 
-def mask_values(mask: Any, params: Any, like: Any) -> tuple[float, ...]:
-    """One for each leaf of `like`. A bool of the mask may stand for a whole subtree."""
-    is_function = callable(mask) and all(map(callable, jax.tree.leaves(mask)))
-    flags, structure = _flatten(mask(params) if is_function else mask, is_leaf=_is_none)
+def _spread(argument: str, given: Any, params: Any, like: Any) -> list[Any]:
+    """A value for each leaf of `like`. One that is given may stand for a whole subtree."""
+    is_function = callable(given) and all(map(callable, jax.tree.leaves(given)))
+    values, structure = _flatten(
+        given(params) if is_function else given,
+        is_leaf=lambda node: node is None or is_dimension_numbers(node),
+    )
     try:
         parts = structure.flatten_up_to(like)
     except ValueError as error:
-        raise refusal(f"argument 'mask' does not fit the parameters: {error}") from None
-    return tuple(
-        mask_value("transform", flag)
-        for flag, part in zip(flags, parts, strict=True)
-        for _ in jax.tree.leaves(part)
-    )
+        raise refusal(f"argument '{argument}' does not fit the parameters: {error}") from None
+    return [x for x, part in zip(values, parts, strict=True) for _ in jax.tree.leaves(part)]
+
+
+def mask_values(mask: Any, params: Any, like: Any) -> tuple[float, ...]:
+    return tuple(mask_value("transform", flag) for flag in _spread("mask", mask, params, like))
+
+
+def label_values(labels: Labels, params: Any, like: Any) -> tuple[Label, ...]:
+    values = _spread(labels.argument, labels.given, params, like)
+    return tuple(labels.label("transform", value) for value in values)

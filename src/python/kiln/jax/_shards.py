@@ -41,15 +41,6 @@ def _laid_out(arrays: Arrays, of_members: list[Any], of_scalars: Any) -> Arrays:
     return {name: listed(x) if isinstance(x, list) else of_scalars for name, x in arrays.items()}
 
 
-def _is_elementwise(arrays: Arrays, leader: str) -> bool:
-    return all(
-        member is None or member.shape == first.shape
-        for members in arrays.values()
-        if isinstance(members, list)
-        for member, first in zip(members, arrays[leader], strict=True)
-    )
-
-
 def _by_types(work: Work, arrays: Arrays, results: Arrays, types: list[Any], mesh: Any) -> Arrays:
     specs = [member.sharding.spec for member in types]
     wanted = _laid_out(arrays, specs, PartitionSpec())
@@ -92,9 +83,18 @@ def on_shards(work: Work, arrays: Arrays, results: Arrays, leader: str) -> Array
     # Inside the user's own shard_map, the arrays are the shards.
     if jax.device_count() == 1 or AxisType.Manual in mesh.axis_types:
         return work(arrays, None)
-    # State of another shape has no shard that belongs to its parameter's, so all is gathered.
-    if not _is_elementwise(arrays, leader):
-        return work(arrays, None)
     if AxisType.Explicit in mesh.axis_types:
         return _by_types(work, arrays, results, types, mesh)
     return _by_compiler(work, arrays, results, leader)
+
+
+def gathered(work: Work, arrays: Arrays, results: Arrays) -> Arrays:
+    """Every device does all of the work. Each result then has the type that `results` shows."""
+
+    def placed(array: Any, like: Any) -> Any:
+        sharding = jax.typeof(like).sharding
+        is_explicit = AxisType.Explicit in sharding.mesh.axis_types
+        return jax.sharding.reshard(array, sharding) if is_explicit else array
+
+    written = work(arrays, None)
+    return {name: jax.tree.map(placed, x, results[name]) for name, x in written.items()}

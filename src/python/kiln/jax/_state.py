@@ -134,6 +134,8 @@ def _fitted(name: str, fresh: Any, saved: Any, is_own: bool) -> Any:
         if leaf is None:
             raise Mismatch(f"it has no '{where}'")
         leaf = leaf if hasattr(leaf, "dtype") else np.asarray(leaf, like.dtype)
+        if name.endswith(("_v_row", "_v_col")) and leaf.size == like.size:
+            leaf = leaf.reshape(like.shape)
         if not is_own and leaf.shape != like.shape:
             raise Mismatch(f"'{where}' has shape {leaf.shape}, but must have {like.shape}")
         if jnp.issubdtype(leaf.dtype, jnp.floating) != jnp.issubdtype(like.dtype, jnp.floating):

@@ -1,6 +1,7 @@
 """Starts a rule's state, and calls its kernels on the leaves of a model."""
 
 import functools
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -11,12 +12,14 @@ from kiln import _core
 from kiln.jax import _ffi, _leaves, _state
 from kiln.jax._leaves import members, pruned, refusal
 from kiln.jax._nesting import Part
-from kiln.jax._shards import Arrays, Split, on_shards
+from kiln.jax._shards import Arrays, Split, gathered, on_shards
 from kiln.jax._state import VERSION, RuleState
-from kiln.optim._rule import DTYPES, Rule, State, Usage, float_dtype
+from kiln.optim._members import Member
+from kiln.optim._rule import DTYPES, Program, Rule, State, Usage, float_dtype
 
 _structure: Any = jax.tree.structure
-_Masks = tuple[tuple[str, tuple[float, ...]], ...]
+# For each input that is a mask or labels, its name and each leaf's value.
+_Masks = tuple[tuple[str, tuple[Any, ...]], ...]
 
 
 class Setup(NamedTuple):
@@ -32,25 +35,45 @@ class Setup(NamedTuple):
         """The dtypes of the arrays decide the arithmetic and the rounding."""
         dtypes = {array.dtype.name for array in jax.tree.leaves(state)}
         is_wide = "float64" in dtypes or any(array.dtype.itemsize == 8 for array in inputs)
-        is_narrow = not dtypes.isdisjoint(["bfloat16", "float16"])
+        is_narrow = not dtypes.isdisjoint(["bfloat16", "float16", "int8", "uint8"])
         return self.usage._replace(is_wide=is_wide, has_narrow_state=is_narrow)
 
-    def types_of(self, entry: State, weights: list[Any]) -> list[jax.ShapeDtypeStruct | None]:
-        """What each parameter keeps of a tensor of state, if anything."""
+    def per_leaf(self, kind: str, params: Any, like: Any) -> _Masks:
+        values = _leaves.mask_values if kind == "mask" else _leaves.label_values
+        inputs = self.rule._program(self.usage).inputs
+        return tuple((x.name, values(x.value, params, like)) for x in inputs if x.kind == kind)
 
-        def type_of(weight: Any) -> jax.ShapeDtypeStruct | None:
-            ours = float_dtype("transform", "params", weight.dtype)
-            if not (name := entry.dtype_for(ours, self.state_dtype)):
-                return None
-            return jax.ShapeDtypeStruct(weight.shape, jax.dtypes.canonicalize_dtype(DTYPES[name]))
+    def lay_out(self, weights: list[Any], labels: _Masks) -> list[Member]:
+        program = self.rule._program(self.usage)
 
-        return list(map(type_of, weights))
+        def member(place: int, weight: Any) -> Member:
+            dtype = float_dtype("transform", "params", weight.dtype)
+            own = {name: values[place] for name, values in labels}
+            # The sizes of an export may be symbolic, and most rules need none.
+            shape = weight.shape if _needs_sizes(program) else (1,) * weight.ndim
+            return program.member(dtype, shape, math.prod(shape), self.state_dtype, own)
+
+        return [member(*pair) for pair in enumerate(weights)]
+
+
+def _needs_sizes(program: Program) -> bool:
+    has_vectors = any(entry.shape == "vector" for entry in program.state)
+    return has_vectors or any(x.kind == "extent" for x in program.inputs)
+
+
+def _type_of(entry: State, weight: Any, member: Member) -> jax.ShapeDtypeStruct | None:
+    """What a parameter keeps of a tensor of state, if anything."""
+    if entry.name not in member.state:
+        return None
+    dtype, length = member.state[entry.name]
+    shape = weight.shape if length is None else (length,)
+    return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(DTYPES[dtype]))
 
 
 def _start(entry: State, weight: Any, kept: jax.ShapeDtypeStruct | None) -> Any:
     if kept is None:
         return None
-    if kept.shape != weight.shape:
+    if entry.shape == "vector":
         return jnp.zeros(kept.shape, kept.dtype)
     start = jnp.array if entry.role == "weights" else jnp.zeros_like
     return start(weight, dtype=kept.dtype)
@@ -61,7 +84,7 @@ def _summary(array: Any) -> str:
 
 
 def _kept_members(
-    setup: Setup, entry: State, tree: Any, like: Any, weights: list[Any]
+    entry: State, tree: Any, like: Any, weights: list[Any], layouts: list[Member]
 ) -> list[Any]:
     """An array or None for each leaf of `like`. Plain floats may have any float dtype."""
 
@@ -84,15 +107,19 @@ def _kept_members(
 
     paths = [path for path, _ in jax.tree.leaves_with_path(like)]
     leaves = _structure(like).flatten_up_to(tree)
-    return list(map(checked, paths, leaves, setup.types_of(entry, weights)))
+    return list(
+        map(checked, paths, leaves, map(functools.partial(_type_of, entry), weights, layouts))
+    )
 
 
 def initial(setup: Setup, params: Any) -> RuleState:
-    rule, params = setup.rule, _leaves.numeric(params)
+    rule, given, params = setup.rule, params, _leaves.numeric(params)
     weights = members("params", params, params)
+    layouts = setup.lay_out(weights, setup.per_leaf("labels", given, params))
     state: Arrays = {}
     for entry in rule._program(setup.usage).tensors:
-        starts = map(functools.partial(_start, entry), weights, setup.types_of(entry, weights))
+        types = map(functools.partial(_type_of, entry), weights, layouts)
+        starts = map(functools.partial(_start, entry), weights, types)
         state[entry.name] = _structure(params).unflatten(starts)
     for entry in rule._program(setup.usage_for(weights, state)).state:
         if entry.shape == "scalar":
@@ -123,17 +150,24 @@ def _call(rule: Rule, usage: Usage, numbers: Arrays, arrays: Arrays, split: Spli
     program = rule._program(usage._replace(is_sharded=split is not None))
     arguments = numbers | arrays | {"update": arrays["g"]}
     if split is not None:
-        for index, count in enumerate(program.sums):
-            name = f"totals{index + 1}"
-            totals = jax.ShapeDtypeStruct((count,), _element(usage))
-            arguments |= {"share": split.shares, name: totals}
-            own = _ffi.call(program.stages[index].kernel, arguments)[name]
-            arguments[name] = jax.lax.psum(own, split.axes)
+        for number, count in enumerate(program.sums, 1):
+            one = jax.ShapeDtypeStruct((1,), _element(usage))
+            sums: Arrays = {
+                name: [one] * len(split.shares)
+                for name, own in program.partials.items()
+                if own == number
+            }
+            if count:
+                sums[f"totals{number}"] = jax.ShapeDtypeStruct((count,), one.dtype)
+            written = _ffi.call(
+                program.stages[number - 1].kernel, arguments | sums | {"share": split.shares}
+            )
+            arguments |= jax.lax.psum(written, split.axes)
     return _ffi.call(program.stages[-1].kernel, arguments)
 
 
 def _step_arrays(
-    setup: Setup, masks: _Masks, gradients: Any, state: Arrays, params: Any
+    setup: Setup, masks: _Masks, labels: _Masks, gradients: Any, state: Arrays, params: Any
 ) -> tuple[Any, Arrays]:
     """Every tree has the leaves of `gradients`."""
     rule = setup.rule
@@ -141,8 +175,9 @@ def _step_arrays(
     if params is not None:
         arrays["p"] = members("params", params, gradients)
     leader = "g" if params is None else "p"
+    layouts = setup.lay_out(arrays[leader], labels)
     results: Arrays = {
-        entry.name: _kept_members(setup, entry, state[entry.name], gradients, arrays[leader])
+        entry.name: _kept_members(entry, state[entry.name], gradients, arrays[leader], layouts)
         for entry in rule._program(setup.usage).tensors
     }
     usage = setup.usage_for(jax.tree.leaves(arrays), results)
@@ -161,13 +196,19 @@ def _step_arrays(
                 raise refusal(f"the schedule '{setting}' gave shape {arrays[name].shape}")
         elif kind == "deferred":
             arrays[name] = jnp.asarray(value, float)
-        elif kind != "mask":
+        elif kind in ("extent", "choice"):
+            numbers[name] = [member.argument(name) for member in layouts]
+        elif kind not in ("mask", "labels"):
             numbers[name] = value
 
     work = functools.partial(_call, rule, usage, numbers)
     output = "update" if usage.gives_updates else "p"
     results[output] = arrays["g"]
-    written = on_shards(work, arrays, results, leader)
+    # A shard knows nothing of where it lies in its rows, its columns or its blocks.
+    if _needs_sizes(program):
+        written = gathered(work, arrays, results)
+    else:
+        written = on_shards(work, arrays, results, leader)
     for name, value in written.items():
         if isinstance(value, list):
             written[name] = _structure(gradients).unflatten(value)
@@ -181,7 +222,7 @@ class Stepper:
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        self._jitted = jax.jit(functools.partial(_step_arrays, setup), static_argnums=0)
+        self._jitted = jax.jit(functools.partial(_step_arrays, setup), static_argnums=(0, 1))
 
     def __call__(self, updates: Any, given: Any, params: Any) -> tuple[Any, Any]:
         program, gradients = self._setup.rule._program(self._setup.usage), _leaves.numeric(updates)
@@ -192,15 +233,11 @@ class Stepper:
             return gradients, given
         if reads_params and params is None:
             raise refusal("this rule reads the parameters, so pass them to update()")
-        masks = tuple(
-            (x.name, _leaves.mask_values(x.value, like, gradients))
-            for x in program.inputs
-            if x.kind == "mask"
-        )
+        masks, labels = (self._setup.per_leaf(x, like, gradients) for x in ("mask", "labels"))
         state = checked or {}
         trees = {x.name: pruned(x.name, state[x.name], gradients) for x in program.tensors}
         weights = pruned("params", params, gradients) if reads_params else None
-        output, written = self._jitted(masks, gradients, {**state, **trees}, weights)
+        output, written = self._jitted(masks, labels, gradients, {**state, **trees}, weights)
         if checked is None:
             return output, given
 

@@ -15,7 +15,7 @@ from kiln.jax._leaves import members, pruned, refusal, replaced
 from kiln.jax._shards import on_shards
 from kiln.jax._state import holding
 from kiln.jax._step import Setup
-from kiln.optim._rule import Rule, Usage, float_dtype, require_rule
+from kiln.optim._rule import CODES, Rule, Usage, require_rule, state_dtype_name
 
 if TYPE_CHECKING:
     from kiln.jax._optimizer import Optimizer
@@ -40,7 +40,7 @@ def transform(
     from kiln.jax._optimizer import optimizer
 
     require_rule("transform", rule)
-    option = "" if state_dtype is None else float_dtype("transform", "state_dtype", state_dtype)
+    option = state_dtype_name("transform", state_dtype)
     if not isinstance(seed, numbers.Integral) or not 0 <= seed < 2**64:
         raise refusal(f"argument 'seed' must be an integer in [0, 2^64), but got {describe(seed)}")
     # A kernel that rounds the weights must be the one that writes them.
@@ -48,6 +48,7 @@ def transform(
         gives_updates=not (stochastic_rounding or master_weights),
         rounds_stochastically=bool(stochastic_rounding),
         has_master_weights=bool(master_weights),
+        has_coded_state=option in CODES,
     )
     # A dtype that cannot hold the state is refused here, and not by `init`.
     for entry in rule._program(usage).tensors:
