@@ -185,7 +185,7 @@ TEST_CASE("factors that loops do not change are made once, and many wait in shar
 TEST_CASE("a tile that reaches a dot through a mask is fetched ahead, once", "[no-device]") {
   const std::string text = in_grid(R"(var o = f32(0)
     for j in 0..n {
-      var s = dot(a[r, c], b[r, c + j * 64]) + f32(a[r, c + j * 64 + 64])
+      var s = dot(a[r, c], b[r, c + j * 64]) * f32(n) + f32(a[r, c + j * 64 + 64])
       if j == n - 1 { s = select(c < n, s, 0) }
       o = dot(bf16(s), b[r, c + j * 64 + 128], o)
     } y[r, c] = o)");
