@@ -102,6 +102,15 @@ TEST_CASE_METHOD(Requests, "the arguments of the command line are words too") {
         Lines{" x=f32 b=f32:unit-stride:one-row y=f32 few=true w=16"});
 }
 
+TEST_CASE_METHOD(Requests, "a tensor that may repeat is aligned only if it is large") {
+  const Lines aligned{" x=f32 b=f32:aligned y=f32 few=false w=256"};
+  CHECK(lines_of(rows, read(rows, "x=f32[256,256] b=f32[256,256]")) == aligned);
+  CHECK(lines_of(rows, read(rows, "T=f32 w=256 b=f32:aligned")) == aligned);
+  CHECK(lines_of(rows, read(rows, "x=f32[255,256] b=f32[255,256]")) ==
+        Lines{" x=f32 b=f32:unit-stride y=f32 few=false w=256"});
+  CHECK_THROWS_WITH(read(rows, "T=f32 w=256 b=f32:aligned:one-row"), contains("stands alone"));
+}
+
 TEST_CASE_METHOD(Requests, "wrong words are refused with the cause") {
   for (const auto& [words, cause] : std::initializer_list<std::pair<const char*, const char*>>{
            {"w=8", "'x' needs a dtype, as in x=f16 or T=f16"},
