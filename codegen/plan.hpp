@@ -39,6 +39,7 @@ struct TensorMapPlan {
   DType dtype = DType::f16;
   std::vector<Word> extents, strides;
   std::vector<std::uint32_t> box;
+  bool is_read = false;
 };
 
 struct Launch {

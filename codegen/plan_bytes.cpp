@@ -25,7 +25,7 @@ void fields(auto& io, Is<ScratchPlan> auto& x) {
 }
 void fields(auto& io, Is<TotalPlan> auto& x) { io(x.combiner, x.dtype); }
 void fields(auto& io, Is<TensorMapPlan> auto& x) {
-  io(x.address, x.dtype, x.extents, x.strides, x.box);
+  io(x.address, x.dtype, x.extents, x.strides, x.box, x.is_read);
 }
 void fields(auto& io, Is<Launch> auto& x) {
   io(x.function, x.number, x.shared, x.member, x.count, x.chunk, x.words_per_chunk, x.totals,

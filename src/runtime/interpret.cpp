@@ -126,7 +126,11 @@ void interpret(Engine& engine, const ir::Kernel& kernel, const signature::Call& 
     mirror.emplace(engine.devices.open(call.device), kernel, call, stream);
   }
   std::vector<ir::Kernel> shaped;
-  for (std::size_t group = 0; kernel.is_tiled() && group < call.group_count; ++group) {
+  const bool needs_key =
+      kernel.is_tiled() || std::ranges::any_of(kernel.body.ops, [](const ir::Op& outer) {
+        return ir::contains(outer, [](const ir::Op& op) { return ir::is_layout_query(op.code); });
+      });
+  for (std::size_t group = 0; needs_key && group < call.group_count; ++group) {
     ir::Specialization on_host = call.groups[group];
     for (ir::Specialization::Argument& argument : on_host.arguments) argument.on_device = false;
     shaped.push_back(ir::with_shapes(kernel, on_host));

@@ -46,7 +46,7 @@ def test_either_factor_may_be_transposed(device, layouts, sizes):
     assert_multiplies(a, b)
 
 
-@pytest.mark.parametrize("tiling", range(5))
+@pytest.mark.parametrize("tiling", range(6))
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_each_tiling_takes_any_shape(device, tiling, dtype):
     for m, n, k in [(1, 8, 8), (2200, 392, 72), (136, 264, 4200)]:

@@ -37,15 +37,15 @@ struct Keys : Host {
 
 TEST_CASE_METHOD(Keys, "a key is fields that a person can read") {
   Changes fields = changes({}, plain);
-  REQUIRE(fields.size() == 19);
-  CHECK(fields[17].starts_with("code="));
-  CHECK(fields[18].starts_with("compiler="));
-  fields.resize(17);
+  REQUIRE(fields.size() == 20);
+  CHECK(fields[18].starts_with("code="));
+  CHECK(fields[19].starts_with("compiler="));
+  fields.resize(18);
   CHECK(fields == Changes{"kernel=lion", "target=x86-64-v3", "arg.p=f32[*]", "arg.g=f32[*]",
                           "arg.m=f32[*]", "arg.lr=f64", "arg.beta1=f64", "arg.beta2=f64",
                           "arg.weight_decay=f64", "arg.grad_scale=absent", "arg.found_inf=absent",
                           "arg.counter=absent", "arg.seed=absent", "arg.tensor_id=absent",
-                          "arg.offset=absent", "layout=dense", "call=single"});
+                          "arg.offset=absent", "arg.master=absent", "layout=dense", "call=single"});
 }
 
 TEST_CASE_METHOD(Keys, "values, shapes, addresses and a shared order of axes are not in the key") {

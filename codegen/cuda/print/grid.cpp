@@ -62,6 +62,7 @@ void describe_launch(const Grid& grid, const ir::Stage& stage, Plan& plan, Launc
     const ScratchPlan* scratch = find_scratch(grid, plan, parameter);
     map.address = scratch != nullptr ? scratch->address : word_for(Kind::argument, parameter);
     map.dtype = tensor.type.dtype;
+    map.is_read = grid.buffers[box.buffer].fill == Buffer::Fill::tma;
     for (auto axis = static_cast<int>(tensor.rank()); axis-- > 0;) {
       map.box.push_back(axis == box.row_axis ? box.rows : 1);
       if (scratch != nullptr) {

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "codegen/cuda/schedule/addressing.hpp"
@@ -47,20 +48,24 @@ Grid store_by_tma(Grid grid) {
   // The fence costs a thread more than a few stores of its own.
   constexpr std::size_t least_bytes = 128;
   const bool stores_by_tma = grid.budget.stores_by_tma && bytes >= least_bytes;
-  // Atomic adds gain most, and so come first. A store takes what room is left.
+  std::vector<Op*> writes;
+  walk(grid.program(), [&](Op& op) {
+    if (op.code != Opcode::write) return;
+    const bool is_wanted = op.is_atomic ? grid.budget.adds_by_tma && grid.only_adds_f32(op)
+                                        : stores_by_tma && accesses[op.parameter] == 1;
+    if (is_wanted && suits_tma(grid, addressing, definitions, op)) writes.push_back(&op);
+  });
+  const auto bytes_of = [&](const Op* op) {
+    return grid.extent_of(*op).size() * static_cast<int>(size_of(kernel.dtype(op->operands.back())));
+  };
+  // Atomic adds gain most, and so come first. Stores take what room is left, the smallest first.
+  std::ranges::sort(writes, {}, [&](const Op* op) {
+    return std::tuple(!op->is_atomic, bytes_of(op), op->parameter, op->operands.back());
+  });
   int room = grid.most_shared_bytes - grid.lasting_bytes();
-  for (const bool is_atomic : {true, false}) {
-    walk(grid.program(), [&](Op& op) {
-      if (op.code != Opcode::write || op.is_atomic != is_atomic) return;
-      const int needed =
-          grid.extent_of(op).size() * static_cast<int>(size_of(kernel.dtype(op.operands.back())));
-      const bool is_wanted = is_atomic
-                                 ? grid.budget.adds_by_tma && grid.only_adds_f32(op)
-                                 : stores_by_tma && accesses[op.parameter] == 1 && needed < room;
-      if (!is_wanted || !suits_tma(grid, addressing, definitions, op)) return;
-      op.code = Opcode::store_async;
-      room -= needed;
-    });
+  for (Op* op : writes) {
+    room -= bytes_of(op);
+    if (op->is_atomic || room > 0) op->code = Opcode::store_async;
   }
   // Only in a loop can a store come again to the same elements, which it must reach later.
   walk(grid.program(), [&](Op& loop) {

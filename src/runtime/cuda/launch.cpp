@@ -56,7 +56,8 @@ CUtensorMapDataType element_type(DType dtype) {
   if (dense == 0) {
     extents.fill(1);
     strides.fill(16);
-    driver.check(driver.cuMemsetD32Async(record[plan.address], 0, 4, stream), "clearing scratch");
+    if (plan.is_read)
+      driver.check(driver.cuMemsetD32Async(record[plan.address], 0, 4, stream), "clearing scratch");
   }
   CUtensorMap map;
   void* address = reinterpret_cast<void*>(record[plan.address]);
