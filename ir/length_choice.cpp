@@ -160,7 +160,8 @@ std::uint64_t LengthChoice::choose(std::span<const std::int64_t> dimensions) con
     if (evaluate != nullptr) {
       registers[i++] = evaluate(registers[from[0]], registers[from[1]], registers[from[2]]);
     } else {
-      registers[i++] = dimension < 0 ? bits : dimensions[dimension];
+      // A dimension that only absent tensors have is not bound, and counts as 0.
+      registers[i++] = dimension < 0 ? bits : std::max<std::int64_t>(dimensions[dimension], 0);
     }
   }
   return registers[result_];

@@ -236,7 +236,10 @@ TEST_CASE("attention stores neighbouring results together", "[no-device][slow]")
   check(halves, "st.global.v4.u32", "st.global.u32");
   halves.target = "sm_86";
   check(halves, "st.global.v4.u32", "st.global.u32");
-  check(attention(DType::f32, 64, 2048), "st.global.v2.u32", "st.global.f32");
+  Variant singles = attention(DType::f32, 64, 2048);
+  check(singles, "cp.async.bulk.tensor.4d.global.shared", "st.global.v2.u32");
+  singles.target = "sm_86";
+  check(singles, "st.global.v2.u32", "st.global.f32");
 }
 
 TEST_CASE("the benchmarked variants have no spill and no serialized wgmma", "[no-device][slow]") {
