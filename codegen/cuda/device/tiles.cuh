@@ -60,8 +60,9 @@ struct MmaLayout {
     return slot / 2 * period + slot % 2 * 8 + (first_row() + thread % 32 / 4);
   }
   __device__ int past_first(int slot) const { return slot / 2 * 8 + slot % 2; }
+  // With a sum in place of the `|`, NVRTC does not see which columns agree once bits are masked off.
   __device__ int column(int slot, int width = 0) const {
-    return past_first(slot) + (first_column(width) + thread % 4 * 2);
+    return first_column(width) + (past_first(slot) | thread % 4 * 2);
   }
   // Bit c says whether column slot c is among a tile's first `count` columns.
   __device__ u32 slots_below(int count, int width) const {
