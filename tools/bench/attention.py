@@ -1,6 +1,6 @@
 """Times attention's forward pass beside its peers on other targets, and its first call.
 
-usage: python tools/bench/attention.py [sm_80] [alibi] [decode] [cpu]
+usage: python tools/bench/attention.py [sm_80] [alibi] [cpu]
 """
 
 import math
@@ -57,12 +57,6 @@ def sm_80() -> None:
         for causal in (False, True)
     ]
     summarize(f"forward against {PEERS[backend]}", ratios)
-
-
-def decode() -> None:
-    for batch, keys in ((16, 8192), (1, 32768)):
-        q, name = randn((batch, 32, 1, 128)), f"decode, batch {batch}, {keys} keys"
-        against_sdpa(name, q, (batch, 8, keys, 128), False, SDPBackend.CUDNN_ATTENTION)
 
 
 def alibi_runs() -> Iterator[tuple[str, Callable[[], torch.Tensor]]]:
@@ -133,7 +127,7 @@ def in_new_process(part: str, **settings: str) -> None:
     subprocess.run([sys.executable, __file__, part], env=os.environ | settings, check=True)
 
 
-PARTS: dict[str, Callable[[], None]] = {part.__name__: part for part in (sm_80, alibi, decode, cpu)}
+PARTS: dict[str, Callable[[], None]] = {part.__name__: part for part in (sm_80, alibi, cpu)}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(PARTS):
