@@ -315,6 +315,8 @@ EachGeometry geometry_of(const ir::Kernel& kernel, const Op& each) {
     return op.code == Opcode::stream_write || op.code == Opcode::write;
   });
   if (!writes && widest > 0 && joins_lanes(each)) lanes = 64 / std::max(widest, 2);
+  // A lane's checks branch, so the next one's gathers would wait for them.
+  if (!writes && widest == 0 && !joins_lanes(each)) lanes = 1;
   return {joins_lanes(each) ? static_cast<int>(ir::reduction_chunk) / lanes : 256, lanes};
 }
 

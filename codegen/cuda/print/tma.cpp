@@ -1,5 +1,6 @@
 // Boxes that TMA moves between tensors and shared memory.
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "codegen/cuda/print/printer.hpp"
@@ -63,10 +64,18 @@ void Printer::print_tma_copy(const Op& op) {
   out_.open("if (__all_sync(~0u, {}))", is_one_box);
   print_boxes(op, rows, "0", first);
   out_.reopen("else");
-  out_.open("_Pragma(\"unroll 1\") for (int box = 0; box < {}; ++box)", boxes);
-  for (const auto& [axis, name] : names)
-    out_.line("const int {0} = __shfl_sync(~0u, own_{0}, box);", name);
-  print_boxes(op, op.pattern.box_rows, "box", names);
+  // No shuffle moves past a copy, so several boxes' shuffles come first, and share their latency.
+  const int together = std::gcd(boxes, 4);
+  out_.open("_Pragma(\"unroll 1\") for (int box = 0; box < {}; box += {})", boxes, together);
+  std::vector<Indices> corners(together, names);
+  for (int i = 0; i < together; ++i) {
+    for (auto& [axis, name] : corners[i]) {
+      name = fmt::format("{}_of{}", name, i);
+      out_.line("const int {} = __shfl_sync(~0u, own_{}, box + {});", name, names.at(axis), i);
+    }
+  }
+  for (int i = 0; i < together; ++i)
+    print_boxes(op, op.pattern.box_rows, fmt::format("(box + {})", i), corners[i]);
   out_.close();
   out_.close();
 }
