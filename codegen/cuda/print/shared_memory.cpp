@@ -124,8 +124,17 @@ void Printer::print_load_shared(const Op& op) {
         clamped(element.column, shape.columns, padded.columns, layout.is_transposed ? 1 : vector);
     if (op.attributes.flag) std::swap(row, column);
     if (op.attributes.number > 1) row = fmt::format("u32({}) / {}", row, op.attributes.number);
+    const std::string address = address_in(tile, row, column);
+    if (ir::is_quarter(buffer.dtype) && vector % 4 == 0) {
+      // NVRTC would take a vector of bytes apart, and join them again to widen them in pairs.
+      out_.line("u32 quads[{}];", vector / 4);
+      out_.line("read_quads<{}>(quads, shared + {}, 0, true);", vector, address);
+      return out_.line(
+          "UNROLL for (int i = 0; i < {}; ++i) {}[{} + i] = quads[i / 4] >> i % 4 * 8;", vector,
+          name, slot(shape, element));
+    }
     out_.line("read_vector<{}>(&{}[{}], shared + {}, 0, true);", vector, name, slot(shape, element),
-              address_in(tile, row, column));
+              address);
   });
 }
 

@@ -14,6 +14,9 @@ namespace {
 //   for j { first(j); middle(j); last(j) }
 // becomes
 //   first(0); middle(0); for j from 1 { first(j); last(j - 1); middle(j) }; last(n - 1)
+//
+// `last` is a dot that adds to a variable. If its sums are short, promote_sums may have left it to
+// start from zero, with an `fma` behind it that scales the variable and adds the product.
 class LoopRotation {
  public:
   LoopRotation(Grid& grid, Op& op)
@@ -55,22 +58,25 @@ class LoopRotation {
       if (i != last_ && ops_[i].operands[2] == ops_[first_].result()) first_ = i;
     }
     const std::vector<Value>& yields = loop_.body().yields;
-    const Value sum = ops_[last_].result();
-    const Value addend = ops_[last_].operands[2];
+    addition_ = find_addition();
+    const Value sum = ops_[addition_].result();
     const auto reaches_end = std::ranges::count(yields, sum);
-    if (reaches_end == 0 && std::ranges::count(loop_.body().arguments, addend) > 0) {
+    if (reaches_end == 0 && is_variable(addend())) {
       return refuse("the last one's result is needed in the same iteration",
                     "scale the accumulator before that 'dot', and not after it");
     }
     variable_ = std::ranges::find(yields, sum) - yields.begin();
-    if (reaches_end != 1 || !grid_.is_in_registers(addend) ||
-        kernel_.shape(addend) != kernel_.shape(sum) ||
+    if (reaches_end != 1 || !grid_.is_in_registers(addend()) ||
+        kernel_.shape(addend()) != kernel_.shape(sum) ||
         is_used(loop_.current(variable_), 0, first_ + 1) ||
-        !trace_accumulation(loop_.op, variable_)) {
+        !trace_accumulation(loop_.op, variable_) ||
+        (addition_ != last_ && addend() != loop_.current(variable_))) {
       return false;
     }
-    late_ = {last_};
-    return can_carry(ops_[last_].operands[0]) && can_carry(ops_[last_].operands[1]);
+    late_ = {last_, addition_};
+    return can_carry(ops_[last_].operands[0]) && can_carry(ops_[last_].operands[1]) &&
+           (addition_ == last_ ||
+            (can_carry(ops_[last_].operands[2]) && can_carry(ops_[addition_].operands[1])));
   }
 
   void rotate(Builder& builder, bool takes_turns) {
@@ -96,7 +102,8 @@ class LoopRotation {
     taken.yields.assign(steady.results.data(), steady.results.data() + loop_.variables());
     const std::vector<Value> results = steady.results;
     taken.ops.push_back(std::move(steady));
-    taken.yields[variable_] = add_late(results, taken.ops, false);
+    Cloner late = start_late(results, taken.ops, false);
+    taken.yields[variable_] = finish_late(late, taken.ops);
 
     if (!op.attributes.flag) {
       Block skipped{.yields = {op.operands.begin() + 2, op.operands.end()}};
@@ -114,6 +121,30 @@ class LoopRotation {
   [[nodiscard]] bool is_used(Value value, std::size_t from, std::size_t to) const {
     return std::any_of(ops_.data() + from, ops_.data() + to,
                        [&](const Op& op) { return uses(op, value); });
+  }
+
+  [[nodiscard]] bool is_variable(Value value) const {
+    return std::ranges::count(loop_.body().arguments, value) > 0;
+  }
+
+  /// The position of the `fma` that takes in the last dot's short sum, or else of that dot.
+  [[nodiscard]] std::size_t find_addition() const {
+    if (grid_.dot_of(ops_[last_]).instruction->most_terms == 0) return last_;
+    const Value product = ops_[last_].result();
+    for (std::size_t i = last_ + 1; i < ops_.size(); ++i) {
+      if (!uses(ops_[i], product)) continue;
+      const std::vector<Value>& operands = ops_[i].operands;
+      const bool adds = ops_[i].code == Opcode::fma && is_variable(operands[0]) &&
+                        operands[1] != product && !is_used(product, i + 1, ops_.size()) &&
+                        std::ranges::count(loop_.body().yields, product) == 0;
+      return adds ? i : last_;
+    }
+    return last_;
+  }
+
+  /// The variable as the late operations find it.
+  [[nodiscard]] Value addend() const {
+    return ops_[addition_].operands[addition_ == last_ ? 2 : 0];
   }
 
   /// Whether the factor can stay where it is until the next iteration has begun.
@@ -136,22 +167,28 @@ class LoopRotation {
   /// The variables of the new loop, as the old body has them at its end.
   [[nodiscard]] std::vector<Value> passed_on() const {
     std::vector<Value> values = loop_.body().yields;
-    values[variable_] = ops_[last_].operands[2];
+    values[variable_] = addend();
     values.insert(values.end(), carried_.begin(), carried_.end());
     return values;
   }
 
-  /// Adds the last dot and its releases, on the variables of the new loop. Gives its result.
-  Value add_late(std::span<const Value> variables, std::vector<Op>& ops, bool passes_turn) {
+  /// Adds the last dot and its releases, on the variables of the new loop.
+  Cloner start_late(std::span<const Value> variables, std::vector<Op>& ops, bool passes_turn) {
     Cloner late(kernel_);
-    late.map(ops_[last_].operands[2], variables[variable_]);
+    late.map(addend(), variables[variable_]);
     for (std::size_t i = 0; i < carried_.size(); ++i)
       late.map(carried_[i], variables[loop_.variables() + i]);
     for (const std::size_t i : late_) {
-      ops.push_back(late.clone(ops_[i]));
+      if (i == last_ || i != addition_) ops.push_back(late.clone(ops_[i]));
       if (i == last_ && passes_turn) Builder(kernel_, ops, ops_[i].location).add(Opcode::pass_turn);
     }
-    return late[ops_[last_].result()];
+    return late;
+  }
+
+  /// Gives the variable, with that dot's product in it.
+  Value finish_late(Cloner& late, std::vector<Op>& ops) const {
+    if (addition_ != last_) ops.push_back(late.clone(ops_[addition_]));
+    return late[ops_[addition_].result()];
   }
 
   /// Where to wait for the late dot: after the last exchange between threads on the way to its next
@@ -200,16 +237,21 @@ class LoopRotation {
       if (std::ranges::count(carried_, slot) > 0) early.insert(i);
     }
     Builder in(kernel_, body.ops, ops_[last_].location);
-    for (std::size_t i = 0; i < ops_.size(); ++i) {
-      if (i == wait_at) {
-        for (const std::size_t moved : early) body.ops.push_back(cloner.clone(ops_[moved]));
-        in.add(Opcode::mma_wait, {cloner[loop_.current(variable_)]});
+    const auto add_own = [&](std::size_t from, std::size_t to) {
+      for (std::size_t i = from; i < to; ++i) {
+        if (i == opening_ && takes_turns) in.add(Opcode::take_turn);
+        if (!late_.contains(i) && !early.contains(i)) body.ops.push_back(cloner.clone(ops_[i]));
       }
-      if (i == opening_ && takes_turns) in.add(Opcode::take_turn);
-      if (!late_.contains(i) && !early.contains(i)) body.ops.push_back(cloner.clone(ops_[i]));
-      if (i == first_)
-        cloner.map(loop_.current(variable_), add_late(variables, body.ops, takes_turns));
-    }
+    };
+    add_own(0, first_ + 1);
+    Cloner late = start_late(variables, body.ops, takes_turns);
+    const Value product = late[ops_[last_].result()];
+    cloner.map(loop_.current(variable_), product);
+    add_own(first_ + 1, wait_at);
+    for (const std::size_t moved : early) body.ops.push_back(cloner.clone(ops_[moved]));
+    in.add(Opcode::mma_wait, {product});
+    cloner.map(loop_.current(variable_), finish_late(late, body.ops));
+    add_own(wait_at, ops_.size());
     for (const Value value : passed_on()) body.yields.push_back(cloner[value]);
     return body;
   }
@@ -220,8 +262,8 @@ class LoopRotation {
   const std::vector<Op>& ops_;
   /// The first dot, and the last that goes on adding to its result.
   std::size_t opening_ = 0, first_ = 0;
-  std::size_t last_ = 0, variable_ = 0;
-  /// The positions of the last dot and of its releases.
+  std::size_t last_ = 0, addition_ = 0, variable_ = 0;
+  /// The positions of the last dot, of its addition and of its releases.
   std::set<std::size_t> late_;
   std::vector<Value> carried_;
   Replacements renamed_;

@@ -28,6 +28,42 @@ bool take_in_scale(const Grid& grid, const Op& dot, std::span<Op> later) {
   return true;
 }
 
+/// Whether a second copy of the last dot's result fits the registers beside all the dots' results.
+bool has_room(const Grid& grid, std::span<Op* const> dots) {
+  constexpr int of_producers = 24;
+  const int registers = grid.even_registers() * (grid.groups() + 1) - of_producers;
+  int elements = grid.dot_of(*dots.back()).shape.size();
+  for (const Op* dot : dots) elements += grid.dot_of(*dot).shape.size();
+  return elements / 128 <= registers * 4 / 5;
+}
+
+/// Turns a loop's last `dot(p, v, sum * factor)` into `fma(sum, factor, dot(p, v))`. The product
+/// then has registers of its own, and can stay pending while the next iteration begins.
+void separate_product(Grid& grid, Block& body) {
+  std::vector<Op*> dots;
+  for (Op& op : body.ops) {
+    if (is_dot(op)) dots.push_back(&op);
+  }
+  if (dots.size() < 2 || !has_short_sums(grid, *dots.back()) || !has_room(grid, dots)) return;
+  Op& last = *dots.back();
+  const std::vector<const Op*> definitions = definitions_in(grid.kernel, grid.kernel.body);
+  const Op* scaled = definitions[last.operands[2]];
+  const Value zero = dots.front()->operands[2];
+  if (scaled == nullptr || scaled->code != Opcode::multiply || !is_constant(definitions, zero, 0) ||
+      std::ranges::count(body.arguments, scaled->operands[0]) == 0 ||
+      grid.kernel.shape(scaled->result()) != grid.kernel.shape(last.result()) ||
+      grid.dot_of(last).depth > grid.dot_of(last).instruction->most_terms) {
+    return;
+  }
+  const Value product = grid.kernel.new_value_like(last.result());
+  Op addition{.code = Opcode::fma,
+              .operands = {scaled->operands[0], scaled->operands[1], product},
+              .results = std::exchange(last.results, {product}),
+              .location = last.location};
+  last.operands[2] = zero;
+  body.ops.insert(body.ops.begin() + (&last - body.ops.data()) + 1, std::move(addition));
+}
+
 }  // namespace
 
 Grid promote_sums(Grid grid) {
@@ -35,6 +71,8 @@ Grid promote_sums(Grid grid) {
                 [&](const Op& op) { return has_short_sums(grid, op); })) {
     return grid;
   }
+  if (grid.schedule.overlap)
+    for_each_block(grid.program(), [&](Block& block) { separate_product(grid, block); });
   const std::vector<const Op*> definitions = definitions_in(grid.kernel, grid.kernel.body);
   const std::vector<int> use_counts = count_uses(grid.kernel, grid.kernel.body);
   for_each_block(grid.program(), [&](Block& block) {
