@@ -139,3 +139,26 @@ def test_what_fp8_cannot_do_is_refused(device):
         attention(q.half().requires_grad_(), k, v)
     with refused_on(device, "'q_scale' times 'k_scale' cannot be negative, but is -2"):
         attention(q, k, v, causal=True, q_descale=1.0, k_descale=-2.0, v_descale=1.0)
+
+
+@pytest.mark.parametrize("queries", [5, 90])
+def test_groups_of_seven_heads_read_pages_with_descales_of_either_sign(device, queries):
+    lengths, size = [1100, 0, 95], 24
+    table = torch.randperm(3 * 46, device=device).view(3, 46).int()
+    pool = (torch.randn(2, 3 * 46, size, 2, 128, device=device) * 8).to(E4M3)
+    q = torch.randn(3, queries, 14, 128, device=device).half()
+    descale = torch.tensor([[1, -1], [1, 1], [0, -2]], device=device) / 8
+    o = flash_attn_with_kvcache(
+        q,
+        *pool,
+        cache_seqlens=torch.tensor(lengths, device=device).int(),
+        block_table=table,
+        causal=True,
+        k_descale=descale,
+        v_descale=0.125,
+    )
+    assert not o[1].any()
+    for b in (0, 2):
+        k, v = pool.half()[:, table[b]].flatten(1, 2)[:, : lengths[b]]
+        seen = o[b], q[b], k * descale[b].half()[:, None], v / 8
+        assert_accurate(*(x.transpose(0, 1)[None] for x in seen), causal="bottom_right")

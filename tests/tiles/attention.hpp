@@ -30,8 +30,8 @@ inline void ask_for_lse(Call& call) {
 }
 
 /// f32 must be within 1e-5 of f64. A 16-bit type may err twice as much as plain attention in that
-/// type does, which is the rule of flash-attention's tests.
-inline Problem attention_problem(Call call) {
+/// type does, which is the rule of flash-attention's tests. `lse` may err as much as a score.
+inline Problem attention_problem(Call call, double score_error = 0) {
   const DType dtype = call.inputs.at("q").dtype;
   Attended exact = plain_attention(call, DType::f64);
   double allowed = 1e-5;
@@ -49,7 +49,7 @@ inline Problem attention_problem(Call call) {
   return {std::move(call), [=, exact = std::move(exact)](const Arrays& got) {
             std::string wrong = mismatch(got.at("o"), exact.o, allowed);
             if (!wrong.empty() || !got.contains("lse")) return wrong;
-            wrong = mismatch(got.at("lse"), exact.lse, allowed_in_lse, 1e-6);
+            wrong = mismatch(got.at("lse"), exact.lse, allowed_in_lse + score_error, 1e-6);
             return wrong.empty() ? wrong : "lse: " + wrong;
           }};
 }

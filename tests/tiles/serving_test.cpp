@@ -108,8 +108,23 @@ TEST_CASE("a prompt attends to pages that TMA fetches", "[serving]") {
                      fixed("pages of 256", paged(call, lengths, 256))}) == 0);
 }
 
+/// Tensor cores keep 14 bits of a sum of FP8 products, as docs/numerics.md says. No part of a
+/// score's sum is larger than the sum of its terms' sizes.
+double error_of_short_sums(const Array& q, const Array& k) {
+  const std::int64_t dim = q.shape.back();
+  const auto size = [](double a, double b) { return std::abs(a * b); };
+  double largest = 0;
+  for (auto query = q.values.begin(); query != q.values.end(); query += dim) {
+    for (auto key = k.values.begin(); key != k.values.end(); key += dim)
+      largest =
+          std::max(largest, std::inner_product(query, query + dim, key, 0.0, std::plus(), size));
+  }
+  return 0x1p-14 * largest / std::sqrt(dim);
+}
+
 /// The same problem with these tensors in FP8, each with a scale for each KV head.
-Problem in_fp8(Call call, const std::vector<std::string>& names, DType dtype) {
+Problem in_fp8(Call call, const std::vector<std::string>& names, DType dtype,
+               bool has_short_sums = false) {
   const std::int64_t kv_heads = call.inputs.at("k").shape[1];
   Arrays stored;
   for (const std::string& name : names) {
@@ -124,7 +139,8 @@ Problem in_fp8(Call call, const std::vector<std::string>& names, DType dtype) {
       wide.values[i] = scale * narrow.values.emplace_back(rounded(wide.values[i] / scale, dtype));
     }
   }
-  Problem problem = attention_problem(call);
+  Problem problem = attention_problem(
+      call, has_short_sums ? error_of_short_sums(call.inputs.at("q"), call.inputs.at("k")) : 0);
   problem.call.kernel = "fp8_attention";
   for (auto& [name, array] : stored) problem.call.inputs[name] = std::move(array);
   return problem;
@@ -153,19 +169,72 @@ TEST_CASE("attention takes keys and values in FP8", "[serving]") {
   Problem from_pages = in_fp8(decoding, {"k", "v"}, DType::f8e4m3);
   cut_into_pages(from_pages.call, lengths, 16);
   const Call prompt = ragged_call({.q_len = 70, .dim = 48}, {200});
-  Problem fp8_prompt = in_fp8(prompt, {"q", "k", "v"}, DType::f8e4m3);
-  cut_into_pages(fp8_prompt.call, {200}, 32);
+  const auto fp8_prompt = [&](Kind kind) {
+    Problem problem = in_fp8(prompt, {"q", "k", "v"}, DType::f8e4m3, kind == Kind::gpu);
+    cut_into_pages(problem.call, {200}, 32);
+    return problem;
+  };
   CHECK(failures_in({
             fixed("decoding from pages", from_pages),
             fixed("decoding in e5m2", in_fp8(ragged_call({.q_len = 3, .dim = 80}, {150}),
                                              {"q", "k", "v"}, DType::f8e5m2)),
             fixed("a prompt in bf16", in_fp8(prompt, {"k", "v"}, DType::f8e4m3)),
-            fixed("a prompt in FP8, on pages", fp8_prompt),
+            {"a prompt in FP8, on pages", fp8_prompt},
             fixed("all in FP8", with_rounded_weights(attention_call(
                                     DType::bf16, {.q_len = 70, .k_len = 270, .dim = 128}))),
             fixed("packed, in FP8",
                   with_rounded_weights(packed_call({.dim = 48}, {20, 40}, {133, 45}))),
         }) == 0);
+}
+
+TEST_CASE("many queries share the widening of keys in FP8", "[serving]") {
+  const Sizes lengths{330, 0, 17};
+  const Call call = ragged_call({.heads = 6, .q_len = 14, .dim = 128, .kv_heads = 2}, lengths);
+  Problem in_steps = in_fp8(split(call, true), {"k", "v"}, DType::f8e4m3);
+  cut_into_pages(in_steps.call, lengths, 16);
+  const Sizes keys{300, 1, 0, 90};
+  const Call packed = packed_call({.heads = 2, .dim = 80, .kv_heads = 1}, {1, 1, 0, 70}, keys);
+  Problem at_once = in_fp8(packed, {"k", "v"}, DType::f8e5m2);
+  cut_into_pages(at_once.call, keys, 7);
+  at_once.call.scalars["widens"] = true;
+  CHECK(failures_in({fixed("step by step", in_steps), fixed("into a copy", at_once)}) == 0);
+}
+
+std::string rescaling(int columns) {
+  return fmt::format(R"(
+kernel rescaling(a: f8e4m3[m, 128], b: f8e4m3[n, 128], c: f8e4m3[{0}, n], y: out f32[m, {0}]) {{
+  grid i in ceil_div(m, 128) schedule warps = 8 {{
+    let rows, depth = i * 128 + row_index(128), column_index(128)
+    var sum = f32(0)
+    for j in 0..ceil_div(i32(n), 128) {{
+      let s = dot(a[rows, depth], transpose(b[j * 128 + row_index(128), depth]))
+      let right = transpose(c[row_index({0}), j * 128 + depth])
+      sum = dot(f8e4m3(clamp(s, -2, 2)), right, sum * f32(1 + (i32(row_max(s)) & 1)))
+    }}
+    y[rows, column_index({0})] = sum
+  }}
+}})",
+                     columns);
+}
+
+TEST_CASE("an FP8 dot that adds to a scaled sum stays pending if the registers allow",
+          "[serving]") {
+  const auto overlaps = [](int columns) {
+    const std::string outline = Scheduled(rescaling(columns)).outline("mma_start mma_wait");
+    return outline.find("mma_start mma_start") != std::string::npos;
+  };
+  CHECK(overlaps(128));
+  CHECK(!overlaps(256));
+  const Call call{rescaling(128),
+                  {{"a", Array::integers(DType::f8e4m3, {70, 128}, -1, 1, 1)},
+                   {"b", Array::integers(DType::f8e4m3, {400, 128}, -1, 1, 2)},
+                   {"c", Array::integers(DType::f8e4m3, {128, 400}, -3, 3, 3)}},
+                  {{"y", Array::filled(DType::f32, {70, 128}, NAN)}}};
+  const Arrays expected = run(reference_runtime(), call);
+  const Judge judge = [&](const Arrays& got) {
+    return mismatch(got.at("y"), expected.at("y").values);
+  };
+  CHECK(failures_in({fixed("four steps", {call, judge})}) == 0);
 }
 
 constexpr auto gathering = R"(
