@@ -18,13 +18,12 @@ enum class Knob : std::uint8_t {
   persistent,
   balanced,
   left_in_registers,
-  multicast,
-  early_launch
+  multicast
 };
 
-inline constexpr std::array<std::string_view, 11> knob_names{
-    "warps",      "stages",   "occupancy",         "blocks",    "overlap",     "ping_pong",
-    "persistent", "balanced", "left_in_registers", "multicast", "early_launch"};
+inline constexpr std::array<std::string_view, 10> knob_names{
+    "warps",      "stages",   "occupancy",         "blocks",   "overlap", "ping_pong",
+    "persistent", "balanced", "left_in_registers", "multicast"};
 
 constexpr std::string_view name_of(Knob knob) { return knob_names[static_cast<std::size_t>(knob)]; }
 constexpr bool is_flag(Knob knob) { return knob > Knob::blocks; }
@@ -58,11 +57,6 @@ struct Schedule {
   bool left_in_registers = false;
   /// Blocks run in pairs, which fetch a tile once if both need it.
   bool multicast = false;
-  /// Its blocks take their places while the stage before it runs, and so do those of the launch
-  /// after it while it runs. Each then waits there for its turn.
-  bool early_launch = false;
-
-  friend bool operator==(const Schedule&, const Schedule&) = default;
 };
 
 }  // namespace kiln::ir

@@ -46,23 +46,12 @@ bool is_address(const ir::Kernel& kernel, Value value) {
   });
 }
 
-/// Whether the launch after this stage may take its places as soon as the stage has begun.
-bool admits_next(const ir::Program& program, const ir::Stage& stage) {
-  const auto own = std::ranges::find(program.stages, stage.number, &ir::Stage::number);
-  const auto is_early = [](const ir::Stage& one) {
-    return one.is_grid() && one.parallel_op().schedule.early_launch;
-  };
-  return features_of(program.sm).has_dependent_launch &&
-         (is_early(*own) || (own + 1 != program.stages.end() && is_early(own[1])));
-}
-
 class StageEmitter {
  public:
   StageEmitter(const ir::Program& program, const ir::Stage& stage, const Grid* grid, Launch& launch,
                detail::CodeWriter& out)
       : kernel_(program.kernel),
         is_list_(program.is_list),
-        admits_next_(admits_next(program, stage)),
         stage_(stage),
         grid_(grid),
         launch_(launch),
@@ -78,7 +67,6 @@ class StageEmitter {
               blocks > 0 ? fmt::format(", {}", blocks) : "");
     out_.open("{}(const __grid_constant__ {} arguments)", launch_.function, arguments_type());
     if (launch_.starts_early) out_.line("await_earlier_kernel();");
-    if (admits_next_) out_.line(R"(asm volatile("griddepcontrol.launch_dependents;");)");
     if (launch_.takes_checking) stop_after_failure();
     unpack(stage_.shared_inputs, "arguments");
     if (stage_.is_parallel()) {
@@ -216,7 +204,7 @@ class StageEmitter {
   }
 
   const ir::Kernel& kernel_;
-  bool is_list_, admits_next_;
+  bool is_list_;
   const ir::Stage& stage_;
   /// Null unless the stage is a grid.
   const Grid* grid_;

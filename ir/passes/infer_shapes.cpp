@@ -176,7 +176,6 @@ class ShapeInference {
         case Knob::persistent: grid.schedule.persistent = setting != 0; break;
         case Knob::left_in_registers: grid.schedule.left_in_registers = setting != 0; break;
         case Knob::multicast: grid.schedule.multicast = setting != 0; break;
-        case Knob::early_launch: grid.schedule.early_launch = setting != 0; break;
         case Knob::balanced: grid.schedule.balanced = setting != 0; break;
       }
     }
