@@ -57,6 +57,8 @@ struct Schedule {
   bool left_in_registers = false;
   /// Blocks run in pairs, which fetch a tile once if both need it.
   bool multicast = false;
+
+  friend bool operator==(const Schedule&, const Schedule&) = default;
 };
 
 }  // namespace kiln::ir
