@@ -71,7 +71,7 @@ Grid grid_of(const ir::Program& program, const ir::Stage& stage) {
 
 /// Up to four, but where several blocks could share a processor, no more than leaves them room.
 int choose_stages(Grid grid, int shared_bytes) {
-  grid.budget = {.stages = 4, .slots_outside_loops = 2};
+  grid.budget = {.stages = 4, .slots_outside_loops = 2, .stores_by_tma = false};
   grid = stage_loads(std::move(grid));
   int room = 48 * 1024;
   if (grid.has_producer())

@@ -21,6 +21,7 @@ using Fill = Buffer::Fill;
 
 /// A single row is released last, and takes next to no room.
 constexpr int slots_of_rows = 4;
+constexpr int room_for_barriers = 1024;
 
 /// How a tile is used.
 struct Demand {
@@ -111,6 +112,29 @@ class LoadStager {
       buffer.depth = slots_of_rows;
       plans_[read.result()] = grid_.add(buffer);
     });
+    add_copies();
+  }
+
+  /// A tile like a sum that is read after the sum's loop, as a residual is, would leave the tensor
+  /// cores idle while it came in small pieces. It takes what room the loop's stages leave.
+  void stage_late_tiles() {
+    const auto is_async_dot = [&](const Op& op) { return grid_.is_async_dot(op); };
+    std::vector<Shape> sums;
+    for (const Op& op : grid_.program().ops) {
+      if (op.code == Opcode::loop && contains(op, is_async_dot)) {
+        for (const Value result : op.results) sums.push_back(grid_.kernel.shape(result));
+      }
+      if (op.code != Opcode::read) continue;
+      const Value tile = op.result();
+      const Buffer plain{.shape = grid_.kernel.shape(tile), .dtype = grid_.kernel.dtype(tile)};
+      if (plain.shape.is_matrix() && std::ranges::count(sums, plain.shape) > 0 &&
+          op.pattern.equal_rows == 1 && op.pattern.equal_columns == 1 && vector_bytes(op) == 16 &&
+          grid_.storage(tile) == Storage::registers && !demands_[tile].reaches_dot &&
+          addressing_.is_addressable(tile) && !why_no_tma(op, plain) &&
+          grid_.lasting_bytes() + plain.bytes() + room_for_barriers <= grid_.most_shared_bytes) {
+        plans_[tile] = grid_.add(buffer_for(op));
+      }
+    }
     add_copies();
   }
 
@@ -339,6 +363,8 @@ Grid stage_loads(Grid grid) {
   grid = share_scalars(std::move(grid));
   grid.kernel = ir::sink_into_branches(std::move(grid.kernel), true);
   if (grid.budget.stages_all_loads) LoadStager(grid).stage_rows();
+  // Like a store by TMA, this is the first thing to give up for room.
+  if (grid.budget.stores_by_tma) LoadStager(grid).stage_late_tiles();
   return share_scalars(without_dead_code(std::move(grid)));
 }
 
