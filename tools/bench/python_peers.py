@@ -44,7 +44,7 @@ def time_steps() -> None:
             case = f"GPT-2 {ours_type.__name__}.step() {name}"
             report(case, ours, peer, verdict, peer_name)
             # The gradient is read. The weight and each moment are read and written.
-            beside_copy(case, our_step, (3 + 2 * moments) * dtype.itemsize, calls=50, goal=95)
+            beside_copy(case, our_step, (3 + 2 * moments) * dtype.itemsize, calls=50, goal="95")
 
 
 def small_lion(side: str) -> Run:

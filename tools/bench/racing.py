@@ -1,8 +1,11 @@
 """What the benchmarks of optimizer steps share."""
 
+import functools
 import math
 import statistics
 import time
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from results import record
@@ -36,13 +39,33 @@ def seconds_per_call(work: Run, calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def race(ours: Run, peer: Run, calls: int, rounds: int = 7) -> tuple[float, float]:
+def gpu_seconds_per_call(work: Run, calls: int) -> float:
+    """The GPU's time alone: the calls are queued behind a wait that outlasts the host's work."""
+    cuda: Any = torch.cuda
+    cycles_per_second = 2e9
+    start, end = (cuda.Event(enable_timing=True) for _ in range(2))
+    cuda._sleep(int(1.5 * calls * seconds_per_call(work, calls) * cycles_per_second))
+    start.record()
+    for _ in range(calls):
+        work()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1e3 / calls
+
+
+def race(
+    ours: Run,
+    peer: Run,
+    calls: int,
+    rounds: int = 7,
+    clock: Callable[[Run, int], float] = seconds_per_call,
+) -> tuple[float, float]:
     samples: dict[Run, list[float]] = {ours: [], peer: []}
     for work in samples:
         seconds_per_call(work, 3)
     for index in range(rounds):
         for work in (ours, peer) if index % 2 == 0 else (peer, ours):
-            samples[work].append(seconds_per_call(work, calls))
+            samples[work].append(clock(work, calls))
     return statistics.median(samples[ours]), statistics.median(samples[peer])
 
 
@@ -55,17 +78,22 @@ def report(name: str, ours: float, peer: float, verdict: str, peer_name: str) ->
     )
 
 
-def beside_copy(name: str, step: Run, bytes_each: float, calls: int, goal: int) -> None:
+def beside_copy(name: str, step: Run, bytes_each: float, calls: int, goal: str = "") -> None:
     """A step on GPT-2, against a device copy that moves as many bytes for each weight."""
     source = torch.zeros(1 << 30, dtype=torch.uint8, device="cuda")
     target = torch.empty_like(source)
-    ours, copy = race(step, lambda: target.copy_(source), calls, rounds=5)
+    copier = functools.partial(target.copy_, source)
+    ours, copy = race(step, copier, calls, rounds=5)
+    on_gpu, copy_on_gpu = race(step, copier, calls, rounds=1, clock=gpu_seconds_per_call)
     before = kiln.stats()["launches"]
     seconds_per_call(step, calls)
     launches = (kiln.stats()["launches"] - before) / calls
-    copy *= bytes_each * GPT2_SIZE / (2 * source.numel())
-    verdict = f"{copy / ours:.0%} of copy (goal >= {goal}), {launches:g} launches"
-    report(name, ours, copy, verdict, "copy")
+    share = bytes_each * GPT2_SIZE / (2 * source.numel())
+    verdict = (
+        f"{share * copy / ours:.0%} of copy{f' (goal >= {goal})' if goal else ''}; the GPU alone "
+        f"{on_gpu * 1e3:.3f} ms, {share * copy_on_gpu / on_gpu:.0%}; {launches:g} launches"
+    )
+    report(name, ours, share * copy, verdict, "copy")
 
 
 def gpt2_parameters(dtype: torch.dtype, device: str = "cuda") -> Weights:
