@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "codegen/cuda/expression.hpp"
+#include "codegen/cuda/lookups.hpp"
 #include "codegen/phases.hpp"
 #include "ir/evaluate.hpp"
 #include "ir/reduction.hpp"
@@ -32,22 +33,39 @@ std::map<Value, int> streams_of(const ir::Kernel& kernel, const Op& each) {
 
 class EachEmitter {
  public:
-  EachEmitter(const ir::Kernel& kernel, const ir::Stage& stage, Statements& statements,
-              detail::CodeWriter& out)
+  EachEmitter(const ir::Kernel& kernel, const ir::Stage& stage, const EachGeometry& geometry,
+              Statements& statements, detail::CodeWriter& out)
       : kernel_(kernel),
         stage_(stage),
         each_(stage.parallel_op()),
-        geometry_(geometry_of(kernel, each_)),
+        geometry_(geometry),
         dependences_(kernel, stage.body),
         code_(statements),
         out_(out) {}
 
   void run() {
     const ir::Block& body = each_.blocks[0];
+    const bool takes_turns = geometry_.turns > 1;
+    std::vector<Lookup> lookups = find_lookups(kernel_, each_);
+    std::erase_if(lookups, [&](const Lookup& lookup) {
+      return !takes_turns || !dependences_[lookup.byte].on(ir::Dependence::element);
+    });
+    for (const Lookup& lookup : lookups) fill_table(lookup);
+    for (const Value term : body.yields) {
+      parts_.push_back(code_.fresh_name("parts"));
+      out_.line("__shared__ {} {}[{}];", code_.type(term), parts_.back(),
+                geometry_.turns * warps());
+    }
     code_.mark(each_.location);
-    out_.line("const Lanes lanes = lanes_of<{}, {}, {}>(chunk, {}, {});", geometry_.lanes,
-              geometry_.threads, joins_lanes(each_), code_.text(each_.operands[0]),
-              alignment_test());
+    std::string where = "chunk, " + code_.text(each_.operands[0]);
+    if (takes_turns) {
+      out_.line("const Span span = span_of<{}>({});", geometry_.turns * geometry_.chunk(), where);
+      where = "span, turn";
+      out_.line("int turn = 0;");
+      out_.open("_Pragma(\"unroll 1\") for (; turn * {} < span.room; ++turn)", geometry_.chunk());
+    }
+    out_.line("const Lanes lanes = lanes_of<{}, {}, {}>({}, {});", geometry_.lanes,
+              geometry_.threads, joins_lanes(each_), where, alignment_test());
     code_.bind(body.arguments[0], "element(lanes, lane)");
     if (each_.block_size > 0) {
       code_.bind(body.arguments[1],
@@ -55,17 +73,56 @@ class EachEmitter {
       // Outside the loops over lanes, the first speaks for all.
       out_.line("[[maybe_unused]] constexpr int lane = 0;");
     }
+    // A byte may be needed some phases after the last operation that names it.
+    for (const Lookup& lookup : lookups) code_.declare(lookup.byte, geometry_.lanes);
     emit(body);
-    for (std::size_t i = 0; i < body.yields.size(); ++i) {
-      const std::string array = code_.fresh_name("total");
-      out_.line("{} {}[{}];", code_.type(body.yields[i]), array, geometry_.lanes);
-      join(array, body.yields[i], each_.combiners[i], ir::reduction_chunk);
-      out_.line("write({} + 8 * (chunk * {} + {}), 0, threadIdx.x == 0, {}[0]);",
-                code_.text(stage_.partials), body.yields.size(), i, array);
-    }
+    leave_parts(takes_turns ? fmt::format("turn * {} + ", warps()) : "");
+    if (takes_turns) out_.close();
+    write_totals(takes_turns ? "turn" : "1");
   }
 
  private:
+  [[nodiscard]] int warps() const { return geometry_.threads / 32; }
+
+  void fill_table(const Lookup& lookup) {
+    const Value entry = lookup.read->result();
+    const std::string table = code_.fresh_name("table");
+    out_.line("__shared__ {} {}[256];", code_.type(entry), table);
+    out_.open("UNROLL for (int first = 0; first < 256; first += {})", geometry_.threads);
+    Statements inner = code_;
+    out_.line("const u8 {} = first + threadIdx.x;", inner.name(lookup.byte));
+    for (const Op* op : lookup.steps) inner.emit(*op);
+    inner.emit(*lookup.read);
+    out_.line("{}[{}] = {};", table, inner.name(lookup.byte), inner.text(entry));
+    out_.close();
+    code_.mark(lookup.read->location);
+    out_.line("__syncthreads();");
+    code_.read_from_table(entry, table, lookup.byte);
+  }
+
+  /// Each warp joins its own lanes, so that none waits for another until all turns are over.
+  void leave_parts(const std::string& first) {
+    for (std::size_t i = 0; i < parts_.size(); ++i) {
+      const Value term = each_.blocks[0].yields[i];
+      const std::string array = code_.fresh_name("total");
+      out_.line("{} {}[{}];", code_.type(term), array, geometry_.lanes);
+      join(array, term, each_.combiners[i], std::int64_t{32} * geometry_.lanes);
+      out_.line("if (threadIdx.x % 32 == 0) {}[{}threadIdx.x / 32] = {}[0];", parts_[i], first,
+                array);
+    }
+  }
+
+  void write_totals(std::string_view chunks) {
+    if (parts_.empty()) return;
+    const auto [bytes, words] = partials_layout(kernel_, stage_);
+    out_.line("__syncthreads();");
+    for (std::size_t i = 0; i < parts_.size(); ++i) {
+      out_.line("write_totals<{}>({} + chunk * {} + {}, {}, {}, {}, {});", warps(),
+                code_.text(stage_.partials), geometry_.turns * 8 * words, i * bytes, 8 * words,
+                chunks, parts_[i], combiner(each_.combiners[i], kernel_.dtype(each_.results[i])));
+    }
+  }
+
   std::string alignment_test() {
     std::vector<std::string> remainders;
     for (const auto& [address, size] : streams_of(kernel_, each_)) {
@@ -140,12 +197,21 @@ class EachEmitter {
     if (phase.per_lane.empty()) return;
     for (const Value value : phase.escaping) code_.declare(value, geometry_.lanes);
     open_lanes();
-    if (std::any_of(phase.per_lane.begin(), phase.per_lane.end(), [&](const Op* op) {
-          return contains(*op, [&](const Op& inner) { return needs_live_lane(inner); });
+    // Most lanes skip the store of a block's value, and a test of their own would part their work.
+    const auto is_tested_alone = [&](const Op& op) {
+      return each_.block_size > 0 && op.code == Opcode::write && op.results.empty();
+    };
+    if (std::ranges::any_of(phase.per_lane, [&](const Op* op) {
+          return !is_tested_alone(*op) &&
+                 contains(*op, [&](const Op& inner) { return needs_live_lane(inner); });
         })) {
       out_.line("if (!is_live(lanes, lane)) continue;");
     }
-    for (const Op* op : phase.per_lane) code_.emit(*op);
+    for (const Op* op : phase.per_lane) {
+      if (is_tested_alone(*op)) out_.open("if (is_live(lanes, lane))");
+      code_.emit(*op);
+      if (is_tested_alone(*op)) out_.close();
+    }
     out_.close();
   }
 
@@ -193,6 +259,7 @@ class EachEmitter {
         out_.line("read_packed({}, {}, lanes);", code_.name(read), address);
       }
     }
+    if (geometry_.turns > 1) prefetch_next(reads);
     out_.reopen("else");
     open_live_lanes();
     for (const Op* op : reads) code_.emit(*op);
@@ -200,6 +267,15 @@ class EachEmitter {
     for (const auto& [read, name] : words) out_.line("{} = pack({});", name, code_.name(read));
     out_.close();
     for (const auto& [read, name] : words) out_.line("unpack({}, {});", code_.name(read), name);
+  }
+
+  void prefetch_next(std::span<const Op* const> reads) {
+    out_.open("if ((turn + 2) * {} <= span.room)", geometry_.chunk());
+    for (const Op* op : reads) {
+      out_.line("prefetch_next<{}, {}, {}>({}, lanes);", code_.type(op->result()), geometry_.lanes,
+                geometry_.threads, code_.text(op->operands[0]));
+    }
+    out_.close();
   }
 
   void emit_writes(std::span<const Op* const> writes) {
@@ -291,6 +367,8 @@ class EachEmitter {
   ir::Dependences dependences_;
   Statements& code_;
   detail::CodeWriter& out_;
+  /// For each total, the array in shared memory that has each warp's part of each turn.
+  std::vector<std::string> parts_;
 };
 
 }  // namespace
@@ -298,7 +376,10 @@ class EachEmitter {
 // A thread moves 16 bytes of the narrowest stream, or 8 of a stream of bytes beside one of words. A
 // join, or a branch before its streams, costs it the same however many lanes it has, so there it
 // takes more: most of all if it only reads, since memory then idles while it joins.
-EachGeometry geometry_of(const ir::Kernel& kernel, const Op& each) {
+//
+// Such a stage has no time to spare, and in a list a block must also find its member. So there it
+// takes several chunks, each of which is on its way while it works on the one before.
+EachGeometry geometry_of(const ir::Kernel& kernel, const Op& each, bool is_list) {
   const bool branches = std::ranges::any_of(each.blocks[0].ops, [](const Op& op) {
     return !op.blocks.empty() && contains(op, ir::is_stream);
   });
@@ -315,12 +396,26 @@ EachGeometry geometry_of(const ir::Kernel& kernel, const Op& each) {
     return op.code == Opcode::stream_write || op.code == Opcode::write;
   });
   if (!writes && widest > 0 && joins_lanes(each)) lanes = 64 / std::max(widest, 2);
-  return {joins_lanes(each) ? static_cast<int>(ir::reduction_chunk) / lanes : 256, lanes};
+  const bool reduces = !each.results.empty() ||
+                       contains(each, [](const Op& op) { return is_block_reduction(op.code); });
+  return {.threads = joins_lanes(each) ? static_cast<int>(ir::reduction_chunk) / lanes : 256,
+          .lanes = lanes,
+          .turns = is_list && widest > 0 && (reduces || branches) ? 4 : 1};
 }
 
-void emit_each(const ir::Kernel& kernel, const ir::Stage& stage, Statements& statements,
-               detail::CodeWriter& out) {
-  EachEmitter(kernel, stage, statements, out).run();
+PartialsLayout partials_layout(const ir::Kernel& kernel, const ir::Stage& stage) {
+  std::vector<Value> totals;
+  for (const ir::Total& total : stage.totals) totals.push_back(total.value);
+  if (stage.is_parallel()) totals = stage.parallel_op().results;
+  int bytes = 0;
+  for (const Value total : totals)
+    bytes = std::max(bytes, static_cast<int>(size_of(kernel.dtype(total))));
+  return {bytes, (static_cast<int>(totals.size()) * bytes + 7) / 8};
+}
+
+void emit_each(const ir::Kernel& kernel, const ir::Stage& stage, const EachGeometry& geometry,
+               Statements& statements, detail::CodeWriter& out) {
+  EachEmitter(kernel, stage, geometry, statements, out).run();
 }
 
 }  // namespace kiln::codegen::cuda

@@ -103,10 +103,11 @@ class StageEmitter {
 
   void choose_geometry() {
     launch_.threads = stage_.totals.empty() ? scalar_threads : int{ir::reduction_width};
+    launch_.words_per_chunk = partials_layout(kernel_, stage_).words;
     if (stage_.is_parallel()) {
-      const EachGeometry geometry = geometry_of(kernel_, stage_.parallel_op());
-      launch_.threads = geometry.threads;
-      launch_.chunk = std::int64_t{geometry.threads} * geometry.lanes;
+      geometry_ = geometry_of(kernel_, stage_.parallel_op(), is_list_);
+      launch_.threads = geometry_.threads;
+      launch_.chunk = std::int64_t{geometry_.chunk()} * geometry_.turns;
     }
   }
 
@@ -171,12 +172,28 @@ class StageEmitter {
     }
     out_.line("const i64 chunk = blockIdx.x{};",
               is_list_ ? " - arguments.first_block[member]" : "");
-    emit_each(kernel_, stage_, code_, out_);
+    emit_each(kernel_, stage_, geometry_, code_, out_);
+  }
+
+  /// The stages before have pushed these out of L2, and the member's work reads them one by one.
+  void prefetch_scalars() {
+    for (const ir::Input& input : kernel_.inputs) {
+      if (input.kind != ir::Input::Kind::argument ||
+          std::ranges::count(stage_.shared_inputs, input.value) == 0) {
+        continue;
+      }
+      const ir::Parameter& parameter = kernel_.parameters[input.index];
+      if (!parameter.is_tensor() || parameter.is_erased || parameter.rank() > 0) continue;
+      out_.line(R"(if (threadIdx.x == 0) asm volatile("prefetch.global.L2 [%0];" ::"l"({}));)",
+                code_.name(input.value));
+    }
   }
 
   /// Each thread is one accumulator of ir/reduction.hpp. The bandwidth of one processor limits
   /// this, so one pass reads all the totals' words.
   void join_chunks() {
+    const auto [bytes, words] = partials_layout(kernel_, stage_);
+    prefetch_scalars();
     for (const ir::Total& total : stage_.totals) {
       const DType dtype = kernel_.dtype(total.value);
       out_.line("{} {} = {};", name_of(dtype), code_.name(total.value),
@@ -186,9 +203,9 @@ class StageEmitter {
               code_.text(stage_.partial_count), ir::reduction_width);
     for (const ir::Total& total : stage_.totals) {
       const DType dtype = kernel_.dtype(total.value);
-      out_.line("{0} = {1}({0}, read<{2}>({3} + 8 * (chunk * {4} + {5}), 0, true));",
+      out_.line("{0} = {1}({0}, read<{2}>({3} + chunk * {4} + {5}, 0, true));",
                 code_.name(total.value), combiner(total.combiner, dtype), name_of(dtype),
-                code_.text(stage_.partials), stage_.words_per_chunk, total.index);
+                code_.text(stage_.partials), 8 * words, bytes * total.index);
     }
     out_.close();
     for (const ir::Total& total : stage_.totals) {
@@ -220,6 +237,7 @@ class StageEmitter {
   const ir::Stage& stage_;
   /// Null unless the stage is a grid.
   const Grid* grid_;
+  EachGeometry geometry_;
   Launch& launch_;
   detail::CodeWriter& out_;
   Statements code_;
@@ -270,6 +288,10 @@ std::string emit(const ir::Program& program, Plan& plan, std::vector<GridReport>
       continue;
     }
     if (!stage.is_grid()) {
+      if (stage.is_parallel() &&
+          geometry_of(program.kernel, stage.parallel_op(), program.is_list).turns > 1) {
+        include("turns.cuh");
+      }
       StageEmitter(program, stage, nullptr, launch, out).run();
       continue;
     }

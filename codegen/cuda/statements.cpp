@@ -114,6 +114,8 @@ void Statements::emit(const Op& op) {
       operands.insert(operands.end(), {"element(lanes, lane)", "true"});
       [[fallthrough]];
     case Opcode::read:
+      if (const auto table = tables_.find(op.result()); table != tables_.end())
+        return define(op, fmt::format("{}[{}]", table->second.first, text(table->second.second)));
       return define(op, fmt::format("read<{}>({})", type(op.result()), fmt::join(operands, ", ")));
     case Opcode::stream_write:
       operands.insert(operands.begin() + 1, {"element(lanes, lane)", "true"});

@@ -6,6 +6,7 @@
 #include <string>
 #include <unordered_map>
 #include <unordered_set>
+#include <utility>
 #include <vector>
 
 #include "ir/kernel.hpp"
@@ -42,6 +43,11 @@ class Statements {
   void declare(ir::Value value, int lanes = 0);
   [[nodiscard]] bool is_array(ir::Value value) const { return arrays_.contains(value); }
 
+  /// From now on the read that gives `value` takes it from that table, at `index`.
+  void read_from_table(ir::Value value, std::string table, ir::Value index) {
+    tables_[value] = {std::move(table), index};
+  }
+
   void emit(const ir::Op& op);
   void emit(const ir::Block& block);
   /// Ties the next line of code to its line of kernel text.
@@ -68,6 +74,7 @@ class Statements {
   detail::CodeWriter& out_;
   ir::Names names_;
   std::unordered_map<ir::Value, std::string> texts_;
+  std::unordered_map<ir::Value, std::pair<std::string, ir::Value>> tables_;
   std::unordered_set<ir::Value> declared_, arrays_;
   /// Unnamed values that only the next few operations of their block use, once.
   std::unordered_set<ir::Value> inlined_;

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <utility>
 
+#include "ir/reduction.hpp"
 #include "src/runtime/job.hpp"
 
 namespace kiln::runtime {
@@ -18,6 +19,12 @@ constexpr std::int64_t wave_bytes_per_processor = std::int64_t{8} << 20;
 std::uint64_t take(std::uint64_t& next, std::int64_t bytes) {
   if (bytes >= 1 << 16) next = (next + 127) / 128 * 128;
   return std::exchange(next, next + (bytes + 15) / 16 * 16);
+}
+
+/// The chunks of ir/reduction.hpp, of which a block may take several.
+std::int64_t partials_of(const codegen::Launch& launch, const std::uint64_t* record) {
+  const auto count = static_cast<std::int64_t>(record[launch.count]);
+  return count > 0 ? (count - 1) / ir::reduction_chunk + 1 : 0;
 }
 
 bool has_map(const codegen::Plan& plan, const codegen::ScratchPlan& scratch) {
@@ -50,7 +57,7 @@ void Job::count_partials() {
     Partials& partials = partials_[step.launch.number];
     partials.words_per_chunk = step.launch.words_per_chunk;
     for (const std::uint64_t* record : step.records)
-      partials.chunks += chunks_of(step.launch, record);
+      partials.chunks += partials_of(step.launch, record);
   });
 }
 
@@ -156,7 +163,7 @@ std::uint64_t Job::lay_out_workspace(std::uint64_t base) {
     }
     for (const codegen::Launch& launch : plan.launches) {
       if (!launch.is_parallel()) continue;
-      partials_[launch.number].next += 8 * chunks_of(launch, record) * launch.words_per_chunk;
+      partials_[launch.number].next += 8 * partials_of(launch, record) * launch.words_per_chunk;
     }
   }
   offset = lay_out_scratch(base, offset, 0, call.members.size(), false);

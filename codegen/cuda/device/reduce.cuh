@@ -38,3 +38,14 @@ INLINE T join_across_block(T x, Combine combine) {
   join_in_pairs<threads>(lanes, combine);
   return lanes[0];
 }
+
+// Joins each of a block's chunks from its warps' parts, and writes the totals `stride` bytes apart.
+template <int warps, class T, int count, class Combine>
+INLINE void write_totals(char* to, int stride, int chunks, const T (&parts)[count],
+                         Combine combine) {
+  static_assert(count <= 32);
+  if (threadIdx.x >= 32) return;
+  const int chunk = threadIdx.x / warps;
+  const T total = join_across_warp(chunk < chunks ? parts[threadIdx.x] : T(0), warps, combine);
+  write(to + chunk * stride, 0, chunk < chunks && threadIdx.x % warps == 0, total);
+}
