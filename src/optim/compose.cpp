@@ -53,7 +53,13 @@ std::string declaration_of(const Layout& layout, const State& state, std::string
 void declare_exchanges(const Layout& layout, int last, std::vector<std::string>& all) {
   if (last <= std::ssize(layout.sums)) all.emplace_back("share: each f64");
   for (int pass = 1; pass <= std::min<int>(last, static_cast<int>(layout.sums.size())); ++pass) {
-    const std::string type = fmt::format("{}{}", pass == last ? "out " : "", layout.element());
+    const std::string access = pass == last ? "out " : "";
+    const std::string type = fmt::format("{}{}", access, layout.element());
+    for (const auto& [part, sum] : sums_of(layout, pass)) {
+      if (sum->extent == Extent::orthogonal)
+        all.push_back(
+            fmt::format("{}: {}{}[*n]?", sum->name, access, iteration_type(layout.usage)));
+    }
     if (const int count = layout.sums[pass - 1]; count > 0)
       all.push_back(fmt::format("totals{}: {}[{}]", pass, type, count));
     for (const Partial& partial : layout.partials) {
@@ -124,20 +130,23 @@ std::string kernel_text(const Layout& layout, int first, int last) {
   return out.take();
 }
 
-bool has_muon(const Node& rule) {
-  return std::ranges::count(rule.function.terms, Extent::orthogonal, &Function::Term::extent) > 0 ||
-         std::ranges::any_of(rule.inner, [](const NodePointer& inner) { return has_muon(*inner); });
+std::string iteration_text(const Layout& layout, const Part& part) {
+  std::vector<std::string> parameters{fmt::format("x: inout {}[*n]", iteration_type(layout.usage)),
+                                      input_name(part, "eps") + ": each f64"};
+  for (const std::string_view extent : matrix_extents)
+    parameters.push_back(matrix_input(part, extent) + ": each i64");
+  detail::CodeWriter out;
+  out.line("import _matrices\nimport _rule_matrices\n");
+  out.open("kernel muon_iteration({})", fmt::join(parameters, ",\n    "));
+  write_iteration(layout, part, out);
+  out.close();
+  return out.take();
 }
 
 void check_usage(const Node& rule, const Usage& usage) {
   if (rule.kind == Node::Kind::schedule) {
     throw ArgumentError(fmt::format(
         "{} is a schedule, but a rule is needed; pass it as a learning rate", rule.name));
-  }
-  if (usage.is_sharded && has_muon(rule)) {
-    throw ArgumentError(
-        "muon: it needs whole matrices, but the parameters are sharded; under FSDP2, use "
-        "kiln.torch.Muon");
   }
   if (usage.gives_updates && usage.has_master_weights)
     throw ArgumentError("master weights need a step that updates the parameters in place");
@@ -156,6 +165,12 @@ Composition compose(const Node& rule, const Usage& usage) {
   const int passes = static_cast<int>(result.layout.sums.size()) + 1;
   for (int last = usage.is_sharded ? 1 : passes; last <= passes; ++last)
     result.kernels.push_back(kernel_text(result.layout, usage.is_sharded ? last : 1, last));
+  for (int pass = 1; usage.is_sharded && pass < passes; ++pass) {
+    for (const auto& [part, sum] : sums_of(result.layout, pass)) {
+      if (sum->extent == Extent::orthogonal)
+        result.iterations.push_back({sum->name, pass, iteration_text(result.layout, *part)});
+    }
+  }
   return result;
 }
 

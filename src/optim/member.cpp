@@ -144,6 +144,8 @@ class MemberBuilder {
   void add_partials(const Part& part, const Matrices& matrices) {
     for (const Sum& sum : part.sums) {
       if (sum.extent == Extent::member) result_.partials[sum.name] = 1;
+      if (sum.extent == Extent::orthogonal && matrices.items > 0)
+        result_.partials[sum.name] = member_.local_size;
       if (!sum.is_of_lines()) continue;
       result_.partials[sum.name + "_rows"] = matrices.items * matrices.rows.size;
       result_.partials[sum.name + "_columns"] = matrices.items * matrices.columns.size;

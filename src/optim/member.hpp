@@ -35,7 +35,7 @@ struct MemberLayout {
   /// Its values of the inputs `extent`, and the inputs `choice` that it gives.
   std::map<std::string, std::int64_t> extents;
   std::vector<std::string> choices;
-  /// The length of each of the layout's `partials`.
+  /// The length of each of the layout's `partials`, and of its part in each of Muon's iterations.
   std::map<std::string, std::int64_t> partials;
 };
 

@@ -130,7 +130,7 @@ std::string value_of(const Layout& layout, const Part& part, const Sum& sum) {
     case Extent::factor:
     case Extent::orthogonal: break;
   }
-  return sum.name + ".at(it.i)";
+  return sum.name + "_result.at(it.i)";
 }
 
 std::string argument_of(const Layout& layout, const Part& part,
@@ -248,7 +248,8 @@ class Nesting {
     if (const std::string scale = scale_of(layout_, part, "update"); !scale.empty())
       arguments.push_back(named("scale", scale));
     for (const Sum& sum : part.sums) {
-      if (sum.extent == Extent::factor) arguments.push_back(named("store", sum.name + ".store"));
+      if (sum.extent == Extent::factor)
+        arguments.push_back(named("store", sum.name + "_result.store"));
     }
     return call("elementwise", arguments);
   }
@@ -296,18 +297,6 @@ void visit(const Part& part, const std::function<void(const Part&)>& visitor) {
   for (const Part& inner : part.inner) visit(inner, visitor);
 }
 
-using Sums = std::vector<std::pair<const Part*, const Sum*>>;
-
-Sums sums_of(const Layout& layout, int pass) {
-  Sums sums;
-  visit(layout.root, [&](const Part& part) {
-    for (const Sum& sum : part.sums) {
-      if (sum.pass == pass) sums.emplace_back(&part, &sum);
-    }
-  });
-  return sums;
-}
-
 /// Those over the whole list or a whole member, which share a stage.
 void write_totals(const Layout& layout, Sums sums, detail::CodeWriter& out) {
   std::erase_if(sums, [](const auto& one) { return one.second->extent > Extent::member; });
@@ -349,6 +338,8 @@ void write_sums(const Layout& layout, int pass, detail::CodeWriter& out) {
   write_totals(layout, sums, out);
   for (const auto& [part, sum] : sums) {
     if (sum->is_of_lines()) write_line_sums(layout, *part, *sum, out);
+    if (sum->extent == Extent::orthogonal && layout.usage.is_sharded)
+      out.line("write_terms({0}, {0}_terms, n)", sum->name);
   }
 }
 
@@ -363,26 +354,34 @@ std::string coefficients_of(const Node& node) {
   return chosen;
 }
 
+/// How Muon iterates. Under MultiSteps most calls give it only zeros.
+std::string iteration_of(const Layout& layout, const Part& part) {
+  return record(
+      {named("steps", call("i32", {std::to_string(part.node->coefficients.size() / 3)})),
+       named("coefficients", coefficients_of(*part.node)),
+       named("skips_zeros", layout.root.node->has(Node::Kind::multi_steps) ? "true" : "false")});
+}
+
 /// The stages between a pass's sums and what the rules take in their place.
 void write_results(const Layout& layout, int pass, detail::CodeWriter& out) {
   for (const auto& [part, sum] : sums_of(layout, pass)) {
     if (sum->extent < Extent::factor) continue;
-    Texts arguments{"call", matrices_of(*part)};
+    const auto result = [&, &part = part, &sum = sum](std::string_view function, Texts arguments) {
+      arguments.insert(arguments.begin(), {"call", matrices_of(*part)});
+      arguments.push_back(settings_of(layout, *part));
+      for (const std::string& field : state_fields(layout, *part)) arguments.push_back(field);
+      out.line("let {}_result = {}", sum->name, call(function, arguments));
+    };
     if (sum->extent == Extent::factor) {
-      arguments.insert(arguments.end(), {sum->name + "_rows", sum->name + "_columns",
-                                         part->name_of("v_row"), part->name_of("v_col")});
+      result("factors", {sum->name + "_rows", sum->name + "_columns", part->name_of("v_row"),
+                         part->name_of("v_col")});
+    } else if (layout.usage.is_sharded) {
+      result("orthogonal_in", {sum->name});
     } else {
-      arguments.insert(
-          arguments.end(),
-          {sum->name + "_terms", layout.usage.has_narrow_state ? "bf16(0)" : "f32(0)",
-           std::to_string(part->node->coefficients.size() / 3), coefficients_of(*part->node)});
+      result("orthogonal", {sum->name + "_terms", call(iteration_type(layout.usage), {"0"}),
+                            iteration_of(layout, *part)});
+      if (pass < std::ssize(layout.sums)) out.line("{}_result.iterate()", sum->name);
     }
-    arguments.push_back(settings_of(layout, *part));
-    for (const std::string& field : state_fields(layout, *part)) arguments.push_back(field);
-    out.line("let {} = {}", sum->name,
-             call(sum->extent == Extent::factor ? "factors" : "orthogonal", arguments));
-    if (sum->extent == Extent::orthogonal && pass < std::ssize(layout.sums))
-      out.line("{}.iterate()", sum->name);
   }
 }
 
@@ -392,25 +391,39 @@ void write_update(const Layout& layout, detail::CodeWriter& out) {
       Nesting(layout).whole(layout.root, gives_updates ? "write_to(update)" : "add_to_weights()");
   std::string stage = layout.usage.has_coded_state ? "in_blocks(n)" : "one_by_one(n)";
   for (const auto& [part, sum] : sums_of(layout, static_cast<int>(layout.sums.size()))) {
-    if (sum->extent == Extent::orthogonal) stage = call("after_iterating", {sum->name, stage});
+    if (sum->extent == Extent::orthogonal && !layout.usage.is_sharded)
+      stage = call("after_iterating", {sum->name + "_result", stage});
   }
   const bool has_check = layout.root.node->has(Node::Kind::apply_if_finite);
   out.line("{}", call("update_pass", {"call", rule, stage, gives_updates ? "" : "found_inf",
                                       has_check ? "skipped = skipped" : ""}));
 }
 
-void write_matrices(const Layout& layout, detail::CodeWriter& out) {
-  visit(layout.root, [&](const Part& part) {
-    if (!part.has_matrices()) return;
-    Texts arguments;
-    for (const std::string_view extent : matrix_extents)
-      arguments.push_back(matrix_input(part, extent));
-    arguments.insert(arguments.end(), {"n", layout.usage.is_sharded ? "offset" : ""});
-    out.line("let {} = {}", matrices_of(part), call("matrices_of", arguments));
-  });
+std::string batch_of(const Part& part, const std::string& offset) {
+  Texts arguments;
+  for (const std::string_view extent : matrix_extents)
+    arguments.push_back(matrix_input(part, extent));
+  arguments.insert(arguments.end(), {"n", offset});
+  return call("matrices_of", arguments);
 }
 
 }  // namespace
+
+Sums sums_of(const Layout& layout, int pass) {
+  Sums sums;
+  visit(layout.root, [&](const Part& part) {
+    for (const Sum& sum : part.sums) {
+      if (sum.pass == pass) sums.emplace_back(&part, &sum);
+    }
+  });
+  return sums;
+}
+
+void write_iteration(const Layout& layout, const Part& part, detail::CodeWriter& out) {
+  out.line("{}",
+           call("orthogonalize_in_place",
+                {"x", batch_of(part, ""), iteration_of(layout, part), input_name(part, "eps")}));
+}
 
 void write_passes(const Layout& layout, int first, int last, detail::CodeWriter& out) {
   const Usage& usage = layout.usage;
@@ -423,7 +436,10 @@ void write_passes(const Layout& layout, int first, int last, detail::CodeWriter&
                    named("weights", layout.reads_parameters ? weights : "0"),
                    named("real", layout.element()), named("rounding", rounding_of(layout)),
                    named("counts_repeat", usage.has_narrow_state ? "true" : "false")}));
-  write_matrices(layout, out);
+  visit(layout.root, [&](const Part& part) {
+    if (part.has_matrices())
+      out.line("let {} = {}", matrices_of(part), batch_of(part, usage.is_sharded ? "offset" : ""));
+  });
   for (int pass = 1; pass <= last; ++pass) {
     if (pass > std::ssize(layout.sums)) return write_update(layout, out);
     if (pass >= first) write_sums(layout, pass, out);

@@ -1,17 +1,11 @@
 """Two real processes under torchrun and gloo, beside one process alone."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import ranks
 import torch
 import torch.distributed as dist
+from process_group import results_of_two_ranks
 from training import assert_same
-
-import kiln
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 every = pytest.mark.parametrize("name", ranks.OPTIMIZERS)
@@ -35,19 +29,7 @@ def alone(folder):
 
 @pytest.fixture(scope="module")
 def both_ranks(folder, alone):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    own = {"PYTHONPATH": str(Path(kiln.__file__).parents[1]), "GLOO_SOCKET_IFNAME": "lo"}
-    result = subprocess.run(
-        [*torchrun, *rendezvous, ranks.__file__, folder],
-        env=os.environ | own | {"CUDA_VISIBLE_DEVICES": ""},
-        capture_output=True,
-        text=True,
-        timeout=300,
-        check=False,
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]
+    return results_of_two_ranks(ranks, folder)
 
 
 def assert_agree(name, actual, expected):
@@ -91,7 +73,3 @@ def test_shards_on_a_gpu_step_as_those_on_a_cpu(alone, gpu, monkeypatch):
             assert_agree(name, [x.cpu() for x in ranks.run(name, *pair, range(8))], alone[name])
     finally:
         dist.destroy_process_group()
-
-
-def test_eight_bit_state_refuses_a_shard_by_name(both_ranks):
-    assert "AdamW8bit: a parameter is a DTensor" in both_ranks[0]["8-bit"]

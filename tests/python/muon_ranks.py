@@ -9,7 +9,7 @@ from process_group import two_ranks
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
-from kiln.torch import Muon, _muon_shards
+from kiln.torch import Muon, _muon_shards, _owners
 
 STEPS = 2
 # Two ranks split the first unevenly and the third by columns. One gets none of the second.
@@ -47,15 +47,13 @@ def run_sharded(mesh):
 
 def main(mesh, folder):
     step = _muon_shards.Step
-    with mock.patch.object(
-        step, "_orthogonalize", autospec=True, side_effect=step._orthogonalize
-    ) as spy:
+    with mock.patch.object(step, "work", autospec=True, side_effect=step.work) as spy:
         results = {"one round": run_sharded(mesh)}
-        results["owned"] = [tuple(x.shape) for call in spy.call_args_list for x in call.args[1]]
+        results["owned"] = [tuple(x.shape) for call in spy.call_args_list for x in call.args[2]]
         spy.reset_mock()
-    with mock.patch.object(_muon_shards, "ROUND_ELEMENTS", 1):
+    with mock.patch.object(_owners, "ROUND_ELEMENTS", 1):
         results["several rounds"] = run_sharded(mesh)
-    with mock.patch.object(_muon_shards, "_team_of", return_value=None):
+    with mock.patch.object(_owners, "_team_of", return_value=None):
         results["everywhere"] = run_sharded(mesh)
     torch.save(results, folder / f"rank{mesh.get_rank()}.pt")
 

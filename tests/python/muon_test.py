@@ -1,15 +1,12 @@
 """kiln.torch.Muon beside torch's own."""
 
 import copy
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import muon_ranks
 import pytest
 import torch
 from helpers import refused
+from process_group import results_of_two_ranks
 from torch.testing import assert_close
 from training import assert_same, contents, give_gradients, parameters_of, resumed, train
 
@@ -206,6 +203,15 @@ def test_a_refused_step_changes_nothing(place):
     assert_same(contents(optimizer), before)
 
 
+def test_a_wrong_setting_of_adamw_stops_the_matrices_too():
+    optimizer = train(Muon(zeros([*SHAPES, (9,)])), [0])
+    before = contents(optimizer)
+    optimizer.param_groups[0]["adamw_betas"] = (0.9, 1.5)
+    with refused("argument 'beta2' must lie in [0, 1), but got 1.5"):
+        optimizer.step()
+    assert_same(contents(optimizer), before)
+
+
 def test_another_optimizers_checkpoint_is_refused():
     with refused("has no 'momentum_buffer'"):
         resumed(train(AdamW(zeros()), [0]), Muon)
@@ -257,19 +263,7 @@ def test_a_small_gpt_follows_the_loss_curve_of_torchs(device):
 
 def test_two_ranks_share_the_matrices_and_keep_the_bits_of_one(tmp_path):
     alone = muon_ranks.run(muon_ranks.Model())
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    own = {"PYTHONPATH": str(Path(kiln.__file__).parents[1]), "GLOO_SOCKET_IFNAME": "lo"}
-    result = subprocess.run(
-        [*torchrun, *rendezvous, muon_ranks.__file__, tmp_path],
-        env=os.environ | own | {"CUDA_VISIBLE_DEVICES": ""},
-        capture_output=True,
-        text=True,
-        timeout=300,
-        check=False,
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2))
+    first, second = results_of_two_ranks(muon_ranks, tmp_path)
     for results in (first, second):
         for way in ("one round", "several rounds", "everywhere"):
             assert_same(results[way], alone)

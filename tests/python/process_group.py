@@ -2,11 +2,34 @@
 
 import contextlib
 import gc
+import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from torch.distributed.tensor import init_device_mesh
+
+import kiln
+
+
+def results_of_two_ranks(module, folder):
+    """Runs `module` under torchrun, and reads what each rank has saved in `folder`."""
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    own = {"PYTHONPATH": str(Path(kiln.__file__).parents[1]), "GLOO_SOCKET_IFNAME": "lo"}
+    result = subprocess.run(
+        [*torchrun, *rendezvous, module.__file__, folder],
+        env=os.environ | own | {"CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=False,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]
 
 
 def gloo_workers():

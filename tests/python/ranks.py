@@ -12,9 +12,8 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-import kiln
 from kiln import optim
-from kiln.torch import AdamW, AdamW8bit, AdamWScheduleFree, Lion, Optimizer
+from kiln.torch import AdamW, AdamWScheduleFree, Lion, Optimizer
 
 RATE = optim.warmup_constant_schedule(0, 0.1, 2)
 AVERAGE = optim.schedule_free(optim.adamw(RATE, b1=0), RATE)
@@ -33,17 +32,18 @@ OPTIMIZERS = {
 class Model(torch.nn.Module):
     """Two ranks split `odd` unevenly, and one gets none of `row`. `whole` is not sharded."""
 
-    def __init__(self, dtype):
+    def __init__(self, dtype, **more):
         super().__init__()
+        self.shapes = {"odd": (7, 601), "row": (1, 9), "whole": (300,)} | more
         random = torch.Generator().manual_seed(0)
-        for name, shape in (("odd", (7, 601)), ("row", (1, 9)), ("whole", (300,))):
+        for name, shape in self.shapes.items():
             setattr(self, name, torch.nn.Parameter(torch.randn(shape, generator=random).to(dtype)))
 
     def forward(self, step, poison):
         """Its gradients are the same on every rank, so their mean is exact."""
         random = torch.Generator().manual_seed(step)
         loss = 0
-        for p in (self.odd, self.row, self.whole):
+        for p in (getattr(self, name) for name in self.shapes):
             gradient = torch.randn(p.shape, generator=random).to(p)
             if p is self.odd:
                 gradient[-1, -1] += poison
@@ -104,10 +104,6 @@ def main(folder, mesh):
 
     model = sharded[0]
     results["shards"] = [model.odd.to_local().shape[0], model.row.to_local().shape[0]]
-    try:
-        AdamW8bit(model.parameters()).step()
-    except kiln.ArgumentError as error:
-        results["8-bit"] = str(error)
     torch.save(results, folder / f"rank{rank}.pt")
 
 

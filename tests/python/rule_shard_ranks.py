@@ -8,23 +8,32 @@ import torch
 from process_group import two_ranks
 from torch.distributed.fsdp import fully_shard
 
-import kiln
 from kiln import optim
-from kiln.torch import Adafactor, Optimizer
+from kiln.torch import Adafactor, AdamW8bit, Optimizer
 
 FACTORED = optim.chain(optim.clip_by_global_norm(5), optim.adafactor(0.1, 1))
-OPTIMIZERS = {
+MUON = optim.MultiSteps(optim.chain(optim.clip_by_global_norm(5), optim.muon(0.1, ns_steps=2)), 2)
+RULES = {
     "lamb": lambda params: Optimizer(params, optim.lamb(0.1, weight_decay=0.1)),
     "adafactor": lambda params: Optimizer(params, FACTORED),
+    "muon": lambda params: Optimizer(params, MUON),
     "coded": lambda params: Optimizer(
         params, optim.adamw(0.01), state_dtype=torch.int8, master_weights=True
     ),
 }
+DROP_INS = {
+    "Adafactor": Adafactor,
+    "AdamW8bit": lambda params: AdamW8bit(params, min_8bit_size=256, master_weights=True),
+}
+# The shards of `blocks` and `flat` begin at blocks of 256, as those of `odd` do not. One rank gets
+# none of `flat`. `table` is not sharded.
+SHAPES = {"blocks": (3, 384), "flat": (1, 512), "bias": (5,), "table": (4, 6)}
 
 
 def start(name, wrap=lambda model: model):
-    model = wrap(ranks.Model(torch.bfloat16 if name == "coded" else torch.float32))
-    return model, OPTIMIZERS[name](model.parameters())
+    dtype = torch.bfloat16 if name in ("coded", "AdamW8bit") else torch.float32
+    model = wrap(ranks.Model(dtype, **SHAPES))
+    return model, (RULES | DROP_INS)[name](model.parameters())
 
 
 def run(model, optimizer, steps):
@@ -34,20 +43,17 @@ def run(model, optimizer, steps):
 
 def main(folder, mesh):
     def shard(model):
-        return fully_shard(model, mesh=mesh, ignored_params={model.whole})
+        return fully_shard(model, mesh=mesh, ignored_params={model.whole, model.table})
 
     results = {}
-    for name in OPTIMIZERS:
+    for name in RULES | DROP_INS:
         first, second = start(name, shard), start(name, shard)
         run(*first, range(3))
         ranks.save(*first, folder / name)
         ranks.load(*second, folder / name)
         results[name] = run(*first, range(3, 6)), run(*second, range(3, 6))
-    for name, make in ("muon", lambda x: Optimizer(x, optim.muon(1))), ("drop-in", Adafactor):
-        try:
-            make(first[0].parameters()).step()
-        except kiln.ArgumentError as error:
-            results[name] = str(error)
+    model, optimizer = first
+    results["codes"] = optimizer.state[model.blocks]["state1"].to_local()
     torch.save(results, folder / f"rank{torch.distributed.get_rank()}.pt")
 
 

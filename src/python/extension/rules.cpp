@@ -102,7 +102,7 @@ nb::object member_function(const HeldNode& rule, const optim::Layout& layout) {
 
 nb::tuple composition_of(const HeldNode& rule, const nb::dict& usage) {
   const auto flag = [&](const char* name) { return nb::cast<bool>(usage[name]); };
-  const auto [layout, texts] =
+  const auto [layout, texts, iterations] =
       optim::compose(*rule.node, {.gives_updates = flag("gives_updates"),
                                   .is_sharded = flag("is_sharded"),
                                   .rounds_stochastically = flag("rounds_stochastically"),
@@ -124,7 +124,10 @@ nb::tuple composition_of(const HeldNode& rule, const nb::dict& usage) {
   for (const auto& [key, value] : layout.group) group[key.c_str()] = value;
   nb::dict partials;
   for (const auto& [name, pass] : layout.partials) partials[name.c_str()] = pass;
-  return nb::make_tuple(kernels, state, inputs, sums, group, partials,
+  nb::list of_muon;
+  for (const auto& [name, pass, text] : iterations)
+    of_muon.append(nb::make_tuple(name, pass, text));
+  return nb::make_tuple(kernels, state, inputs, sums, group, partials, of_muon,
                         member_function(rule, layout));
 }
 

@@ -131,7 +131,14 @@ def make_node(name: str, settings: dict[str, object], inner: list[Node | str], /
 def compose(
     rule: Node, usage: dict[str, bool], /
 ) -> tuple[
-    list[str], list[tuple[Any, ...]], list[tuple[Any, ...]], list[int], dict[str, float], dict[str, int], Callable[..., tuple[Any, ...]]
+    list[str],
+    list[tuple[Any, ...]],
+    list[tuple[Any, ...]],
+    list[int],
+    dict[str, float],
+    dict[str, int],
+    list[tuple[str, int, str]],
+    Callable[..., tuple[Any, ...]],
 ]: ...
 def nesting(rule: Node, /) -> tuple[Any, ...]: ...
 def xla_handler(is_for_gpu: bool, /) -> object: ...

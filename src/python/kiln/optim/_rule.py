@@ -64,6 +64,12 @@ class Stage(NamedTuple):
     parameters: frozenset[str]
 
 
+class Iteration(NamedTuple):
+    name: str
+    after_pass: int
+    stage: Stage
+
+
 class Program(NamedTuple):
     """See src/optim/compose.hpp."""
 
@@ -74,6 +80,7 @@ class Program(NamedTuple):
     group: dict[str, float]
     # The pass that writes each.
     partials: dict[str, int]
+    iterations: list[Iteration]
     lay_out_member: Callable[..., tuple[Any, ...]]
 
     @property
@@ -214,7 +221,7 @@ class Rule(_Description):
 
     def _program(self, usage: Usage) -> Program:
         if usage not in self._programs:
-            texts, state, inputs, sums, group, partials, member = _core.compose(
+            texts, state, inputs, sums, group, partials, iterations, member = _core.compose(
                 self._node, usage._asdict()
             )
             self._programs[usage] = Program(
@@ -224,6 +231,7 @@ class Rule(_Description):
                 sums,
                 group,
                 partials,
+                [Iteration(name, number, parsed(text)) for name, number, text in iterations],
                 member,
             )
         return self._programs[usage]

@@ -4,21 +4,21 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from kiln._errors import ArgumentError
-from kiln.torch import _checkpoint, _shards
+from kiln.torch import _checkpoint, _gathered, _shards
 from kiln.torch._base import Arguments
 from kiln.torch._checkpoint import Group, State
-from kiln.torch._fused import FusedOptimizer
+from kiln.torch._fused import FusedOptimizer, Later
 
 
 def _zeros(parameter: torch.Tensor) -> State:
-    """In torch's shapes. It is so little that it is never narrower than float32."""
+    """In torch's shapes. It is small, so it is at least float32, and factors are not sharded."""
     dtype = torch.promote_types(parameter.dtype, torch.float32)
     if parameter.ndim < 2:
-        return {"variance": parameter.new_zeros(parameter.shape, dtype=dtype)}
+        return {"variance": torch.zeros_like(parameter, dtype=dtype)}
     *batch, rows, columns = parameter.shape
     return {
-        "row_var": parameter.new_zeros((*batch, rows, 1), dtype=dtype),
-        "col_var": parameter.new_zeros((*batch, 1, columns), dtype=dtype),
+        "row_var": torch.zeros((*batch, rows, 1), dtype=dtype, device=parameter.device),
+        "col_var": torch.zeros((*batch, 1, columns), dtype=dtype, device=parameter.device),
     }
 
 
@@ -81,16 +81,9 @@ class Adafactor(FusedOptimizer):
         if group["state_dtype"] is not None:
             raise self._refusal("a group cannot set 'state_dtype'; the state is float32 or wider")
 
-    def _check_first_step(self, parameter: torch.Tensor) -> None:
-        super()._check_first_step(parameter)
-        self._refuse_shards(parameter)
-
-    def _refuse_shards(self, parameter: torch.Tensor) -> None:
-        if _shards.is_sharded(parameter):
-            raise self._refusal(
-                "a parameter is a DTensor; use kiln.torch.Optimizer with kiln.optim.adafactor, "
-                "which adds up its sums over the shards"
-            )
+    def _on_shards(self, group: Group, call: Arguments, later: Later) -> Arguments:
+        is_split = [bool(_shards.splits(parameter)) for parameter in call["p"]]
+        return _shards.localized(_gathered.set_aside(self._kernel_name, call, is_split, later))
 
     def _moments(self, group: Group) -> dict[str, str]:
         return {}
@@ -117,7 +110,6 @@ class Adafactor(FusedOptimizer):
         return lists | {"variance": [state.get("variance") for state in states]}
 
     def _restored(self, where: str, saved: State, parameter: torch.Tensor, group: Group) -> State:
-        self._refuse_shards(parameter)
         zeros = _zeros(parameter)
         if saved.keys() != {"step", *zeros}:
             raise ArgumentError(
@@ -127,5 +119,14 @@ class Adafactor(FusedOptimizer):
         state = _checkpoint.restored_state(where, {"step": saved["step"]}, parameter, {})
         for name, like in zeros.items():
             subject = f"{where} has a '{name}'"
-            state[name] = _checkpoint.restored_tensor(subject, saved[name], like, like.dtype)
+            value = saved[name]
+            # torch keeps a DTensor's state in DTensors, and chooses their placements by size.
+            if _shards.is_sharded(value) and _shards.is_sharded(parameter):
+                is_split = _shards.is_sharded(like)
+                value = (
+                    value.redistribute(placements=like.placements)
+                    if is_split
+                    else value.full_tensor()
+                )
+            state[name] = _checkpoint.restored_tensor(subject, value, like, like.dtype)
         return state

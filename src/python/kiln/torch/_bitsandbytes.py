@@ -29,7 +29,7 @@ def overrides_of(parameter: torch.Tensor) -> dict[str, Any]:
 
 def in_logical_order(moment: torch.Tensor, saved_on: str | None) -> torch.Tensor:
     """bitsandbytes gives a moment its parameter's strides, but its CUDA kernels ignore them."""
-    if saved_on == "cuda":
+    if saved_on == "cuda" and not moment.is_contiguous():
         axes = sorted(range(moment.ndim), key=moment.stride, reverse=True)
         return moment.permute(axes).contiguous().view(moment.shape)
     return moment.contiguous()

@@ -47,7 +47,7 @@ def restored_tensor(
 ) -> torch.Tensor:
     if saved.shape != like.shape:
         raise ArgumentError(
-            f"{where} of shape {list(saved.shape)}, but the parameter's is {list(like.shape)}"
+            f"{where} of shape {list(saved.shape)}, but the parameter needs {list(like.shape)}"
         )
     if is_sharded(saved) != is_sharded(like):
         raise ArgumentError(

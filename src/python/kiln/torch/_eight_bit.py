@@ -11,11 +11,11 @@ from torch.optim.optimizer import ParamsT
 
 import kiln
 from kiln._errors import ArgumentError
-from kiln.torch import _bitsandbytes, _checkpoint, _master, _shards
+from kiln.torch import _bitsandbytes, _checkpoint, _eight_bit_shards, _master
 from kiln.torch._base import Arguments
 from kiln.torch._bitsandbytes import BLOCK, NESTED
 from kiln.torch._checkpoint import Group, State
-from kiln.torch._fused import FusedOptimizer
+from kiln.torch._fused import FusedOptimizer, Later
 from kiln.torch._scalars import real
 
 # The number that ends the keys of each moment's state. The first moment has signed levels.
@@ -72,12 +72,8 @@ class _EightBit(FusedOptimizer):
     def _scalars(self, group: Group) -> Arguments:
         return {name: group[name] for name in ("lr", "weight_decay")}
 
-    def _refuse_shards(self, parameter: torch.Tensor) -> None:
-        if _shards.is_sharded(parameter):
-            raise self._refusal(
-                "a parameter is a DTensor, whose shards would cut across the blocks of 256; use "
-                "kiln.torch.Optimizer with state_dtype=torch.int8"
-            )
+    def _on_shards(self, group: Group, call: Arguments, later: Later) -> Arguments:
+        return _eight_bit_shards.localized(self._kernel_name, call, later)
 
     def _own_levels(self, moment: str, device: torch.device) -> torch.Tensor:
         """The copy that this optimizer's state holds, for all of its parameters."""
@@ -98,12 +94,13 @@ class _EightBit(FusedOptimizer):
         return bool(settings["optim_bits"] == 8 and parameter.numel() >= settings["min_8bit_size"])
 
     def _start_state(self, group: Group, parameter: torch.Tensor, state: State) -> None:
-        self._refuse_shards(parameter)
         size, device = parameter.numel(), parameter.device
         is_coded = self._is_coded(group, parameter)
         for moment, key in self._moments(group).items():
             dtype = torch.uint8 if is_coded else torch.float32
-            state[key] = torch.zeros(parameter.shape, dtype=dtype, device=device)
+            state[key] = torch.zeros_like(
+                parameter, dtype=dtype, memory_format=torch.contiguous_format
+            )
             if is_coded:
                 scales = torch.zeros(-(-size // BLOCK), dtype=torch.float32, device=device)
                 state["absmax" + _NUMBERS[moment]] = scales
@@ -162,7 +159,6 @@ class _EightBit(FusedOptimizer):
         return super()._loaded_groups(checkpoint)
 
     def _restored(self, where: str, saved: State, parameter: torch.Tensor, group: Group) -> State:
-        self._refuse_shards(parameter)
         saved = _bitsandbytes.unnested(saved)
         moments = self._moments(group)
         if "step" not in saved or ("state2" in saved and "v" not in moments):

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+from collections.abc import Callable
 from types import NoneType
 from typing import Any, ClassVar
 
@@ -13,6 +14,9 @@ from kiln.torch._base import Arguments, BaseOptimizer
 from kiln.torch._checkpoint import Group, State
 from kiln.torch._counter import saved_count
 from kiln.torch._scalars import scalar_on
+
+# What shards leave to do once a step's calls have run, and so have refused what they would.
+Later = list[Callable[[], None]]
 
 
 def _by_device(parameters: list[torch.Tensor]) -> dict[torch.device, Arguments]:
@@ -89,13 +93,16 @@ class FusedOptimizer(BaseOptimizer):
     def _update(self) -> None:
         kernel = kiln.kernel(self._kernel_name)
         calls: list[Arguments] = []
+        later: Later = []
         first_id = 0
         for group in self.param_groups:
-            calls += self._calls(group, first_id)
+            calls += self._calls(group, first_id, later)
             first_id += len(group["params"])
         kernel._call_each(*calls)
+        for work in later:
+            work()
 
-    def _calls(self, group: Group, first_id: int) -> list[Arguments]:
+    def _calls(self, group: Group, first_id: int, later: Later) -> list[Arguments]:
         scalars = self._scalars(group) | self._loss_scaling()
         if "betas" in self.defaults:
             scalars["beta1"], scalars["beta2"] = group["betas"]
@@ -109,12 +116,17 @@ class FusedOptimizer(BaseOptimizer):
             if group.get("master_weights"):
                 call["master"] = self._masters(parameters, states)
             if _shards.any_sharded(parameters):
-                call = _shards.localized(call)
-                moments = (x for name in self._moments(group) for x in call[name])
-                if group["stochastic_rounding"] or any(x.element_size() == 2 for x in moments):
-                    call["offset"] = _shards.offsets(parameters)
+                call = self._on_shards(group, call, later)
             calls.append(call)
         return calls
+
+    def _on_shards(self, group: Group, call: Arguments, later: Later) -> Arguments:
+        """The call that this rank makes in place of one with DTensors."""
+        local = _shards.localized(call)
+        moments = (x for name in self._moments(group) for x in local[name])
+        if group["stochastic_rounding"] or any(x.element_size() == 2 for x in moments):
+            local["offset"] = _shards.offsets(call["p"])
+        return local
 
     def _state_lists(
         self, group: Group, parameters: list[torch.Tensor], states: list[State]

@@ -8,9 +8,9 @@ import kiln
 from kiln.torch import _muon_shards, _shards
 from kiln.torch._base import Arguments
 from kiln.torch._checkpoint import Group, State
-from kiln.torch._fused import FusedOptimizer, _by_device
+from kiln.torch._fused import FusedOptimizer, Later
 from kiln.torch._matrices import as_batch
-from kiln.torch._scalars import integer, scalar_on
+from kiln.torch._scalars import integer
 
 _ADJUSTMENTS = (None, "original", "match_rms_adamw")
 
@@ -99,8 +99,10 @@ class Muon(FusedOptimizer):
         for beta in group["adamw_betas"]:
             self._require("adamw_betas", beta, "lie in [0, 1)", lambda x: 0 <= x < 1)
         steps, heads = (integer("Muon", name, group[name]) for name in ("ns_steps", "heads"))
-        self._require("ns_steps", steps, "be from 0 to 99", lambda x: 0 <= x < 100)
-        self._require("heads", heads, "be 1 or more", lambda x: x >= 1)
+        if not 0 <= steps < 100:
+            raise self._refusal(f"argument 'ns_steps' must be from 0 to 99, but got {steps}")
+        if heads < 1:
+            raise self._refusal(f"argument 'heads' must be 1 or more, but got {heads}")
         if group["adjust_lr_fn"] not in _ADJUSTMENTS:
             raise self._refusal(
                 "argument 'adjust_lr_fn' must be None, 'original' or 'match_rms_adamw', "
@@ -154,49 +156,34 @@ class Muon(FusedOptimizer):
     def _update(self) -> None:
         others: list[Arguments] = []
         whole: list[Arguments] = []
-        split: list[_muon_shards.Step] = []
+        later: Later = []
         first_id = 0
         for group in self.param_groups:
             parts: dict[bool, list[torch.Tensor]] = {False: [], True: []}
             for parameter in group["params"]:
                 parts[_uses_muon(group, parameter)].append(parameter)
-            others += self._calls(_part(group, False) | {"params": parts[False]}, first_id)
+            others += self._calls(_part(group, False) | {"params": parts[False]}, first_id, later)
             # The longest products start first, so that the processors end together.
             matrices = sorted(parts[True], key=lambda p: -max(p.shape))
             own = _part(group, True) | {"params": matrices}
-            for scalars, lists in self._lists(own, first_id + len(parts[False])):
-                if _shards.any_sharded(lists["p"]):
-                    lists, steps = _muon_shards.separate(scalars, lists, group["heads"])
-                    split += steps
-                whole.append(scalars | as_batch(lists, group["heads"]))
+            calls = self._calls(own, first_id + len(parts[False]), later)
+            whole += (as_batch(call, group["heads"]) for call in calls)
             first_id += len(group["params"])
 
-        # Each kernel refuses before it writes. This finds what would stop a later one.
-        if others or split:
-            self._check_later_calls([*others, *(step.scalars for step in split)])
-        kiln.kernel("muon")._call_each(*whole)
-        kiln.kernel("adamw")._call_each(*others)
-        for step in split:
-            step.run()
-
-    def _check_later_calls(self, calls: list[Arguments]) -> None:
-        for call in calls:
-            if not isinstance(call["lr"], torch.Tensor) or call["lr"].is_cpu:
-                self._require("lr", call["lr"], "be finite", math.isfinite)
-            if any(gradient.is_sparse for gradient in call.get("g", ())):
+        # Each kernel refuses before it writes. This finds what would stop the second.
+        adamw = kiln.kernel("adamw")
+        if whole and others:
+            adamw._call_each(*(_shards.selected(call, []) for call in others))
+            if any(gradient.layout != torch.strided for call in others for gradient in call["g"]):
                 raise self._refusal("a gradient is sparse, but must be dense")
+        kiln.kernel("muon")._call_each(*whole)
+        adamw._call_each(*others)
+        for work in later:
+            work()
 
-    def _lists(self, group: Group, first_id: int) -> list[tuple[Arguments, Arguments]]:
-        """For each device, the arguments that its matrices share, and those that each has."""
-        found = []
-        for device, lists in _by_device(group["params"]).items():
-            places, parameters = lists.pop("places"), lists["p"]
-            states = self._states_of(parameters)
-            scalars = self._scalars(group) | self._loss_scaling()
-            lists |= self._state_lists(group, parameters, states)
-            if noise := self._noise(group, (first_id + i for i in places)):
-                scalars["seed"], lists["tensor_id"] = noise["seed"], noise["tensor_id"]
-            if group.get("master_weights"):
-                lists["master"] = self._masters(parameters, states)
-            found.append(({name: scalar_on(device, x) for name, x in scalars.items()}, lists))
-        return found
+    def _on_shards(self, group: Group, call: Arguments, later: Later) -> Arguments:
+        if not group["use_muon"]:
+            return super()._on_shards(group, call, later)
+        call, step = _muon_shards.separate(call, group["heads"])
+        later.append(step.run)
+        return call

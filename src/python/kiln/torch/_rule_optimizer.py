@@ -14,7 +14,7 @@ from torch.optim.optimizer import ParamsT
 from kiln._errors import ArgumentError
 from kiln.optim._members import Label, Labels, Member, is_dimension_numbers
 from kiln.optim._rule import Program, Rule, Usage, mask_value, require_rule
-from kiln.torch import _accumulation, _codes, _master, _rule_state, _shards
+from kiln.torch import _accumulation, _codes, _master, _rule_shards, _rule_state, _shards
 from kiln.torch._base import Arguments, BaseOptimizer
 from kiln.torch._checkpoint import Group, State
 from kiln.torch._rule_groups import GroupSettings
@@ -28,10 +28,7 @@ class Optimizer(BaseOptimizer):
 
     Each group has `lr`, `weight_decay`, and the rule's `betas` or `momentum`, and may change them.
     `state_dtype` is for the state whose rule names none, and int8 keeps moments in 8 bits.
-    `stochastic_rounding` rounds 16-bit
-    weights up or down by noise that `seed` decides, and `master_weights` is as in `AdamW`. With
-    `fused`, a GradScaler leaves unscaling and
-    skipping to the step, and does not wait for the GPU either.
+    The other options are those of `AdamW`.
     """
 
     _state_dtypes = (*BaseOptimizer._state_dtypes, *_codes.DTYPES)
@@ -119,14 +116,12 @@ class Optimizer(BaseOptimizer):
         super().add_param_group(param_group)
         self._layouts.clear()
         # There are no masks or labels until the constructor has added all of its groups.
-        if self._masks:
+        if known := dict(self._masks):
             try:
                 self._lay_out(self._plain)
-            except ArgumentError:
+            except Exception:
                 self.param_groups.pop()
-                self._masks = {
-                    name: x[: len(self._parameters())] for name, x in self._masks.items()
-                }
+                self._masks = known
                 raise
         self._list_parameters()
 
@@ -331,7 +326,7 @@ class Optimizer(BaseOptimizer):
                 if not isinstance(rate, torch.Tensor) or rate.ndim != 0:
                     rate = real(type(self).__name__, setting, rate)
                 # Unlike a copy from the host, a fill does not wait for the GPU.
-                value = torch.empty((), dtype=_element(usage), device=device).fill_(rate)
+                value = torch.empty((), dtype=_rule_state.element(usage), device=device).fill_(rate)
             inputs[name] = [masks[name][i] for i in places] if kind == "mask" else value
         return inputs | self._settings.arguments(self.param_groups, places, device)
 
@@ -412,7 +407,9 @@ class Optimizer(BaseOptimizer):
         left_out = [] if len(places) == len(self.state) else self._states_left_out(parameters)
         with _rule_state.counting_missed_steps(self._plain, shared, left_out):
             if _shards.any_sharded(parameters):
-                self._update_shards(usage._replace(is_sharded=True), places, call)
+                usage = usage._replace(is_sharded=True)
+                program, layouts = self._rule._program(usage), self._layouts_at(usage, places)
+                _rule_shards.step(type(self).__name__, program, usage, layouts, call)
             else:
                 self._rule._program(usage).stages[0].kernel(**call)
         shared["has_stepped"] = True
@@ -429,35 +426,6 @@ class Optimizer(BaseOptimizer):
     def _states_left_out(self, members: list[torch.Tensor]) -> list[State]:
         given = set(map(id, members))
         return [state for p, state in self.state.items() if state and id(p) not in given]
-
-    def _update_shards(self, usage: Usage, places: list[int], call: Arguments) -> None:
-        program, parameters = self._rule._program(usage), call["p"]
-        has_lines = any(name.endswith("_rows") for name in program.partials)
-        if has_lines and not all(map(_shards.is_one_range, parameters)):
-            raise self._refusal(
-                "this rule sums rows and columns, so a DTensor must be sharded on its first axis "
-                "alone"
-            )
-        call = _shards.localized(call)
-        if "offset" in program.stages[-1].parameters:
-            call["offset"] = _shards.offsets(parameters)
-        if program.sums:
-            team = _shards.Team(type(self).__name__, parameters)
-            shares = team.shares(parameters)
-        for number, count in enumerate(program.sums, 1):
-            names = [name for name, own in program.partials.items() if own == number]
-            lengths = [x.partials[name] for name in names for x in self._layouts_at(usage, places)]
-            sums = torch.empty(
-                count + sum(lengths), dtype=_element(usage), device=parameters[0].device
-            )
-            totals, *parts = torch.split(sums, [count, *lengths])
-            if count:
-                call[f"totals{number}"] = totals
-            for index, name in enumerate(names):
-                call[name] = parts[index * len(places) : (index + 1) * len(places)]
-            program.stages[number - 1].kernel(**call, share=shares)
-            team.add_up(sums)
-        program.stages[-1].kernel(**call)
 
     def state_dict(self) -> dict[str, Any]:
         """As torch's, with 8-bit moments in bfloat16. A new one shows how the state would start."""
@@ -528,7 +496,3 @@ def _for_dtypes(usage: Usage, parameters: list[torch.Tensor], state: list[list[A
     dtypes = {tensor.dtype for tensors in state for tensor in tensors if tensor is not None}
     is_wide = torch.float64 in dtypes or torch.float64 in {p.dtype for p in parameters}
     return usage._replace(is_wide=is_wide, has_narrow_state=not dtypes.isdisjoint(_NARROW))
-
-
-def _element(usage: Usage) -> torch.dtype:
-    return torch.float64 if usage.is_wide else torch.float32

@@ -7,7 +7,7 @@ import torch
 
 from kiln._errors import ArgumentError
 from kiln.optim._members import Label, Member
-from kiln.optim._rule import DTYPES, Program
+from kiln.optim._rule import DTYPES, Program, Usage
 from kiln.optim._rule import State as Entry
 from kiln.torch import _checkpoint, _codes, _shards
 from kiln.torch._checkpoint import Group, State
@@ -18,6 +18,11 @@ _NAMES = {None: ""} | {dtype: name for name, dtype in TORCH_DTYPES.items()}
 
 def dtype_of(entry: Entry, parameter: torch.dtype, option: torch.dtype | None) -> torch.dtype:
     return TORCH_DTYPES[entry.dtype_for(_NAMES.get(parameter, ""), _NAMES[option])]
+
+
+def element(usage: Usage) -> torch.dtype:
+    """The dtype of arithmetic."""
+    return torch.float64 if usage.is_wide else torch.float32
 
 
 def of_members(program: Program) -> list[Entry]:

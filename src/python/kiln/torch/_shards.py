@@ -32,6 +32,26 @@ def is_one_range(tensor: Any) -> bool:
     )
 
 
+def splits(tensor: Any) -> list[int]:
+    """The axes of its mesh along which ranks hold different parts."""
+    placements = enumerate(tensor.placements if is_sharded(tensor) else ())
+    return [i for i, how in placements if not how.is_replicate() and tensor.device_mesh.size(i) > 1]
+
+
+def own_part(whole: torch.Tensor, like: Any) -> Any:
+    """What this rank would hold of `whole`, were that sharded as `like` is."""
+    shared = _dtensor().from_local(whole, like.device_mesh)
+    return shared.redistribute(placements=like.placements).to_local()
+
+
+def selected(arguments: dict[str, Any], places: list[int]) -> dict[str, Any]:
+    """A list call's arguments, for those of its members."""
+    return {
+        name: [value[i] for i in places] if isinstance(value, list) else value
+        for name, value in arguments.items()
+    }
+
+
 def any_sharded(tensors: list[torch.Tensor]) -> bool:
     dtensor = _dtensor()
     return dtensor is not None and dtensor in set(map(type, tensors))
