@@ -58,6 +58,17 @@ def test_8_bit_state_follows_exact_state_and_resumes():
     assert_same(*(resume(coded.step, params, x, gradients) for x in (state, loaded)))
 
 
+def test_exact_state_loads_as_8_bit_state():
+    coded = kiln.jax.transform(optim.adamw(1e-3), state_dtype="int8")
+    gradients = [tree(seed) for seed in range(1, 5)]
+    for exact in (PEER.adamw(1e-3), kiln.jax.transform(optim.adamw(1e-3))):
+        params, saved = train(exact, tree(0), gradients[:3])
+        state = kiln.jax.restore(coded.init(params), saved)
+        assert state["adamw_mu"]["conv"].dtype == "int8"
+        expected, _ = stepper(exact)(params, saved, gradients[3])
+        assert_close(coded.step(params, gradients[3], state)[0], expected, 1e-4)
+
+
 def test_a_label_without_a_rule_is_refused():
     tx = kiln.jax.transform(optim.multi_transform({"a": optim.sgd(1)}, lambda params: "b"))
     with refused("transform: each of 'param_labels' must be one of ['a']"):

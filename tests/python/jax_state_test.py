@@ -80,8 +80,6 @@ RULES = {
 
 @pytest.mark.parametrize("name", RULES)
 def test_a_rule_goes_on_in_place_from_the_checkpoint_of_optax(name):
-    if not hasattr(optim, name):
-        pytest.skip(f"kiln.optim has no {name}")
     theirs = RULES[name](optax, getattr(optax, name, None) or getattr(optax.contrib, name))
     tx = transform(RULES[name](optim, getattr(optim, name)))
     params, saved = train(theirs, arrays(0), BEFORE)
@@ -164,6 +162,10 @@ def test_the_state_of_another_model_or_format_is_refused_by_name():
         (peer.init({"v": jnp.ones(3)}), "it has no 'lion_mu['w']'"),
         (peer.init({"w": jnp.ones(3), "x": 1.0}), "has a leaf at 'x', but no parameter is"),
         ({"kiln_version_1": ()}, "it has no 'lion_mu'"),
+        (
+            transform(optim.MultiSteps(optim.lion(1), 2)).init({"w": jnp.ones(3)}),
+            "it also has 'multi_",
+        ),
         ({"kiln_version_2": ()}, "is kiln_version_2, and this release reads kiln_version_1"),
     ):
         with refused(problem):

@@ -17,8 +17,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kiln._codes import encoder
 from kiln._errors import ArgumentError
+from kiln.jax import _ffi
 from kiln.jax._nesting import Mismatch, Part, children, from_optax, key_names
+from kiln.jax._shards import gathered
 
 VERSION = "kiln_version_1"
 _Layout = tuple[Part, tuple[str, ...]]
@@ -180,7 +183,34 @@ def _entries(fresh: RuleState, saved: Any) -> dict[str, Any]:
         for name in map(part.names().get, part.needed):
             if name not in saved:
                 raise Mismatch(f"it has no '{name}'")
+    # Options and schedules may change between runs. Rules may not.
+    known = {VERSION, "master", "calls", *fresh}
+    for part in fresh.nesting.walk():
+        known.update(part.names().values(), [f"{part.id}_count"])
+    for name in sorted(x for x in saved if x.removesuffix("_scales") not in known):
+        raise Mismatch(f"it also has '{name}'")
     return dict(saved)
+
+
+@jax.jit
+def _encoded(values: Any, codes: Any, scales: Any) -> tuple[Any, Any]:
+    """Trees like `codes` and `scales`, which stand for `values`."""
+    trees = {"values": values, "codes": codes, "scales": scales}
+    arrays = {name: jax.tree.leaves(tree) for name, tree in trees.items()}
+    written = gathered(lambda whole, _: _ffi.call(encoder(), whole), arrays, arrays)
+    structure: Any = jax.tree.structure(codes)
+    return structure.unflatten(written["codes"]), structure.unflatten(written["scales"])
+
+
+def _take(state: RuleState, name: str, value: Any, saved: Any) -> None:
+    """Puts `value`, which is from `saved`, in the place of a fresh entry."""
+    scales = f"{name}_scales"
+    if not jax.tree.leaves(state.get(scales)) or (is_ours(saved) and scales in saved):
+        state[name] = _fitted(name, state[name], value, is_ours(saved))
+        return
+    exact = jax.tree.map(lambda codes: jax.ShapeDtypeStruct(codes.shape, jnp.float32), state[name])
+    fresh = jax.tree.map(_concrete, (state[name], state[scales]))
+    state[name], state[scales] = _encoded(_fitted(name, exact, value, is_own=False), *fresh)
 
 
 def loaded(
@@ -191,7 +221,7 @@ def loaded(
     try:
         for name, value in _entries(fresh, saved).items():
             if name in fresh and name != VERSION:
-                state[name] = _fitted(name, fresh[name], read(fresh[name], value), is_ours(saved))
+                _take(state, name, read(fresh[name], value), saved)
     except Mismatch as mismatch:
         problem = str(mismatch)
     else:
