@@ -99,6 +99,32 @@ def test_wrong_labels_are_refused_by_name():
     )
 
 
+@pytest.mark.parametrize(
+    ("name", "argument", "value"),
+    [
+        ("adafactor", "dtype_momentum", "int8"),
+        ("adafactor", "weight_decay_rate", float("nan")),
+        ("muon", "adam_b1", 2),
+        ("muon", "adam_learning_rate", float("inf")),
+        ("schedule_free_adamw", "b2", 1),
+        ("schedule_free_adamw", "warmup_steps", 0),
+        ("schedule_free_sgd", "weight_decay", float("nan")),
+    ],
+)
+def test_a_rule_that_is_made_of_others_refuses_by_its_own_names(name, argument, value):
+    with refused(f"{name}: argument '{argument}' must"):
+        getattr(optim, name)(0.1, **{argument: value})
+
+
+def test_a_group_is_not_added_if_the_function_of_labels_raises():
+    optimizer = Optimizer(weights(), two_ways(lambda params: {3: ["a", "b", "b"]}[len(params)]))
+    with pytest.raises(KeyError):
+        optimizer.add_param_group({"params": weights()})
+    assert_same(
+        contents(train(optimizer, [0])), contents(train(Optimizer(weights(), two_ways()), [0]))
+    )
+
+
 def test_a_group_that_is_added_later_gets_its_labels():
     rule = two_ways(lambda params: ["a" if p.ndim == 2 else "b" for p in params])
     first, second, third = weights()

@@ -17,6 +17,7 @@ from kiln.optim._members import MuonDimensionNumbers
 from kiln.optim._newton_schulz import steps_of as _newton_schulz_steps
 from kiln.optim._rule import Rule as _Rule
 from kiln.optim._rule import Schedule as _Schedule
+from kiln.optim._rule import refusing_as as _refusing_as
 
 __all__ = [
     "MultiSteps",
@@ -146,7 +147,10 @@ def adafactor(
         "eps": eps,
         "mask": weight_decay_mask,
     }
-    return _Rule("adafactor", settings)
+    with _refusing_as(
+        "adafactor", momentum_dtype="dtype_momentum", weight_decay="weight_decay_rate"
+    ):
+        return _Rule("adafactor", settings)
 
 
 def muon(
@@ -192,9 +196,18 @@ def muon(
     }
     own = _Rule("muon", settings | steps | {"mask": weight_decay_mask, "mu_dtype": mu_dtype})
     rate = learning_rate if adam_learning_rate is None else adam_learning_rate
-    others = adamw(
-        rate, adam_b1, adam_b2, eps, adam_eps_root, mu_dtype, adam_weight_decay, nesterov=nesterov
-    )
+    prefixed = ("learning_rate", "b1", "b2", "eps_root", "weight_decay")
+    with _refusing_as("muon", **{name: f"adam_{name}" for name in prefixed}):
+        others = adamw(
+            rate,
+            adam_b1,
+            adam_b2,
+            eps,
+            adam_eps_root,
+            mu_dtype,
+            adam_weight_decay,
+            nesterov=nesterov,
+        )
     axes = muon_weight_dimension_numbers
     labels = {} if axes is None else {"labels": _Labels(None, axes)}
     return _Rule("multi_transform", labels, [others, own])
@@ -244,7 +257,14 @@ def schedule_free(
 
 
 def _warmed_up(learning_rate: _Any, steps: int | None) -> _Any:
-    return learning_rate if steps is None else warmup_constant_schedule(0, learning_rate, steps)
+    if steps is None:
+        return learning_rate
+    if isinstance(steps, int | float) and steps <= 0:
+        # In optax the rate then stays at 0.
+        raise _ArgumentError(
+            f"warm-up: argument 'warmup_steps' must be positive or None, but got {steps}"
+        )
+    return warmup_constant_schedule(0, learning_rate, steps)
 
 
 def schedule_free_sgd(
@@ -255,11 +275,12 @@ def schedule_free_sgd(
     weight_lr_power: float = 2.0,
     state_dtype: object = None,
 ) -> _Rule:
-    rate = _warmed_up(learning_rate, warmup_steps)
-    base = sgd(rate)
-    if weight_decay is not None:
-        base = chain(_Rule("add_decayed_weights", {"weight_decay": weight_decay}), base)
-    return schedule_free(base, rate, b1, weight_lr_power, state_dtype)
+    with _refusing_as("schedule_free_sgd", peak_value="learning_rate"):
+        rate = _warmed_up(learning_rate, warmup_steps)
+        base = sgd(rate)
+        if weight_decay is not None:
+            base = chain(_Rule("add_decayed_weights", {"weight_decay": weight_decay}), base)
+        return schedule_free(base, rate, b1, weight_lr_power, state_dtype)
 
 
 def schedule_free_adamw(
@@ -272,9 +293,10 @@ def schedule_free_adamw(
     weight_lr_power: float = 2.0,
     state_dtype: object = None,
 ) -> _Rule:
-    rate = _warmed_up(learning_rate, warmup_steps)
-    base = adamw(rate, 0, b2, eps, weight_decay=weight_decay)
-    return schedule_free(base, rate, b1, weight_lr_power, state_dtype)
+    with _refusing_as("schedule_free_adamw", peak_value="learning_rate"):
+        rate = _warmed_up(learning_rate, warmup_steps)
+        base = adamw(rate, 0, b2, eps, weight_decay=weight_decay)
+        return schedule_free(base, rate, b1, weight_lr_power, state_dtype)
 
 
 def MultiSteps(

@@ -1,5 +1,6 @@
 """Rules as Python holds them. src/optim checks them and writes their kernels."""
 
+import contextlib
 import functools
 import numbers
 import sys
@@ -240,6 +241,19 @@ class Rule(_Description):
         if given.kind in _SUPPLIED:
             return given._replace(value=self._supplied[given.value])
         return given
+
+
+@contextlib.contextmanager
+def refusing_as(caller: str, **arguments: str) -> Iterator[None]:
+    """For a function that is made of other rules. It gives its own name for each of theirs."""
+    try:
+        yield
+    except ArgumentError as error:
+        problem = str(error).partition(": ")[2]
+        for theirs, own in arguments.items():
+            problem = problem.replace(f"argument '{theirs}'", f"argument '{own}'")
+        error.args = (f"{caller}: {problem}",)
+        raise
 
 
 def require_rule(caller: str, rule: object) -> None:
