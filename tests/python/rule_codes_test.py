@@ -93,6 +93,17 @@ def test_any_rule_follows_its_exact_run_and_resumes(name, device):
         assert_same(contents(train(other, range(21, 26))), later)
 
 
+def test_wider_state_goes_on_in_8_bits_if_its_checkpoint_says_so():
+    exact = train(Optimizer(weights(), RULES["adamw"]), range(3))
+    checkpoint = exact.state_dict()
+    checkpoint["param_groups"][0] |= CODED
+    coded = Optimizer(copy.deepcopy(parameters_of(exact)), RULES["adamw"])
+    coded.load_state_dict(checkpoint)
+    ours, expected = (contents(train(x, [3]))[0] for x in (coded, exact))
+    assert ours["adamw_mu"].dtype == torch.int8
+    torch.testing.assert_close(ours["p"], expected["p"], rtol=0, atol=1e-3)
+
+
 def test_a_slow_square_decays_beside_one_that_holds_the_scale(device):
     p = torch.zeros(16, 256, device=device)
     optimizer, exact = Optimizer([p], RULES["adamw"], **CODED), 0
