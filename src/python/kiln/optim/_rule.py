@@ -1,5 +1,6 @@
 """Rules as Python holds them. src/optim checks them and writes their kernels."""
 
+import contextlib
 import functools
 import numbers
 import sys
@@ -64,6 +65,12 @@ class Stage(NamedTuple):
     parameters: frozenset[str]
 
 
+class Iteration(NamedTuple):
+    name: str
+    after_pass: int
+    stage: Stage
+
+
 class Program(NamedTuple):
     """See src/optim/compose.hpp."""
 
@@ -74,6 +81,7 @@ class Program(NamedTuple):
     group: dict[str, float]
     # The pass that writes each.
     partials: dict[str, int]
+    iterations: list[Iteration]
     lay_out_member: Callable[..., tuple[Any, ...]]
 
     @property
@@ -214,7 +222,7 @@ class Rule(_Description):
 
     def _program(self, usage: Usage) -> Program:
         if usage not in self._programs:
-            texts, state, inputs, sums, group, partials, member = _core.compose(
+            texts, state, inputs, sums, group, partials, iterations, member = _core.compose(
                 self._node, usage._asdict()
             )
             self._programs[usage] = Program(
@@ -224,6 +232,7 @@ class Rule(_Description):
                 sums,
                 group,
                 partials,
+                [Iteration(name, number, parsed(text)) for name, number, text in iterations],
                 member,
             )
         return self._programs[usage]
@@ -232,6 +241,19 @@ class Rule(_Description):
         if given.kind in _SUPPLIED:
             return given._replace(value=self._supplied[given.value])
         return given
+
+
+@contextlib.contextmanager
+def refusing_as(caller: str, **arguments: str) -> Iterator[None]:
+    """For a function that is made of other rules. It gives its own name for each of theirs."""
+    try:
+        yield
+    except ArgumentError as error:
+        problem = str(error).partition(": ")[2]
+        for theirs, own in arguments.items():
+            problem = problem.replace(f"argument '{theirs}'", f"argument '{own}'")
+        error.args = (f"{caller}: {problem}",)
+        raise
 
 
 def require_rule(caller: str, rule: object) -> None:
