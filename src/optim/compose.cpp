@@ -24,7 +24,7 @@ std::string declaration_of(const Layout& layout, const Input& input) {
 std::string dtypes_of(const Layout& layout, const State& state) {
   if (state.role == State::Role::master) return "i16 | f32";
   if (state.shape == State::Shape::vector) return "f32 | f64";
-  const std::string floats = layout.usage.is_wide ? "float" : "f32 | bf16 | f16";
+  std::string floats = layout.usage.is_wide ? "float" : "f32 | bf16 | f16";
   if (!layout.usage.has_coded_state || !state.may_be_coded()) return floats;
   return floats + (state.role == State::Role::squares ? " | u8" : " | i8");
 }
