@@ -43,7 +43,7 @@ Built build_with_nvrtc(std::string_view source, const Target& target, const Tool
   const Nvrtc& nvrtc = Nvrtc::open(toolchain.libnvrtc, toolchain.driver_version, target.sm());
   Nvrtc::Output output = nvrtc.compile(source, target, want_assembly);
   std::map<std::string, Resources> resources = resources_in(output.log);
-  const auto largest = [&](int Resources::*figure) {
+  const auto largest = [&](int Resources::* figure) {
     int most = 0;
     for (const auto& [function, each] : resources) most = std::max(most, each.*figure);
     return std::to_string(most);

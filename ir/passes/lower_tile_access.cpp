@@ -99,7 +99,7 @@ class TileLowering {
   }
 
   /// Whether only the last index changes in that direction, and by one.
-  [[nodiscard]] bool is_adjacent(AxisFacts IndexFacts::*along) const {
+  [[nodiscard]] bool is_adjacent(AxisFacts IndexFacts::* along) const {
     const auto is_level = [&](const AxisAccess& axis) {
       return axis.repeats || (analysis_[axis.index].*along).is(0);
     };

@@ -189,7 +189,9 @@ def test_packed_sequences_get_their_own_gradients(longest, device):
         return o
 
     def ours(q, kv):
-        return flash_attn.flash_attn_varlen_kvpacked_func(q, kv, *offsets, longest, 145, causal=True)
+        return flash_attn.flash_attn_varlen_kvpacked_func(
+            q, kv, *offsets, longest, 145, causal=True
+        )
 
     assert_trains_accurately(ours, plain, q, kv)
 

@@ -217,7 +217,7 @@ def test_the_kernels(capfd):
 
 def test_attention(capfd):
     follow("attention")
-    assert passed_checks(capfd) == 4
+    assert passed_checks(capfd) == 5
 
 
 def test_flex_attention():

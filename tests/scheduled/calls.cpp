@@ -91,8 +91,8 @@ void add_attention(NamedCalls& calls) {
   calls["attention backward with split queries"] = backward_of(
       attention_call(bf16, {.heads = 3, .q_len = 350, .k_len = 40, .dim = 16, .kv_heads = 1}));
   for (const auto& [dim, v_dim] : {std::pair(96, 96), {192, 128}, {256, 256}, {320, 320}}) {
-    calls["attention backward of " + std::to_string(dim)] = backward_of(
-        attention_call(bf16, {.q_len = 70, .k_len = 100, .dim = dim, .v_dim = v_dim}));
+    calls["attention backward of " + std::to_string(dim)] =
+        backward_of(attention_call(bf16, {.q_len = 70, .k_len = 100, .dim = dim, .v_dim = v_dim}));
   }
   calls["sparse attention backward"] = backward_of(blocks);
 }

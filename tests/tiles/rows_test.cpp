@@ -284,13 +284,13 @@ TEST_CASE("a long row is spread over a cluster, where there are clusters", "[no-
   CHECK(Scheduled(on_tile(1, 16384, centre)).grid().blocks == 1);
   CHECK(Scheduled(on_tile(1, 65536, centre), 86).grid().blocks == 1);
   const Scheduled spread(on_tile(1, 65536, centre));
-  CHECK(spread.report().roles.at(0) == "consumers: 32 warps in a cluster of 4 blocks");
-  CHECK(spread.report().threads == 256);
+  CHECK(spread.report().roles.at(0) == "consumers: 32 warps in a cluster of 8 blocks");
+  CHECK(spread.report().threads == 128);
 
   const Scheduled sliced(on_tile(1, 32768, "y[r, c] = x[r, c][0, 32767 - c]"));
   CHECK(sliced.grid().blocks == 1);
   CHECK(sliced.remarks() ==
-        "2: each program runs on one block, and not 2: a tile passes through shared memory\n");
+        "2: each program runs on one block, and not 4: a tile passes through shared memory\n");
 }
 
 TEST_CASE("a long row that starts anywhere is moved in runs, if its mask is a range",

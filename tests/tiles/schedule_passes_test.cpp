@@ -60,7 +60,7 @@ TEST_CASE("stage_loads turns the loads of factors into copies", "[no-device]") {
   const std::string decoded = in_grid(R"(var s = f32(0)
     for j in 0..n { s = dot(a[r, c + j * 64] * 2, b[r, c + j * 64], s) } y[r, c] = s + f32(a[r, c]))");
   CHECK(after("stage_loads", decoded, "read copy load_shared dot") ==
-        "for { copy:a load_shared:a copy:b dot } read:a");
+        "for { copy:a load_shared:a copy:b dot } copy:a load_shared:a");
 }
 
 TEST_CASE("assign_layouts spreads a dot's layout, and coalesces without one", "[no-device]") {

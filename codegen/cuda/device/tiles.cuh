@@ -60,7 +60,8 @@ struct MmaLayout {
     return slot / 2 * period + slot % 2 * 8 + (first_row() + thread % 32 / 4);
   }
   __device__ int past_first(int slot) const { return slot / 2 * 8 + slot % 2; }
-  // With a sum in place of the `|`, NVRTC does not see which columns agree once bits are masked off.
+  // With a sum in place of the `|`, NVRTC does not see which columns agree once bits are masked
+  // off.
   __device__ int column(int slot, int width = 0) const {
     return first_column(width) + (past_first(slot) | thread % 4 * 2);
   }

@@ -32,7 +32,7 @@ struct DotInstruction {
 
   std::string_view name;
   /// What the target needs to have it.
-  bool GpuFeatures::*feature = &GpuFeatures::has_tiles;
+  bool GpuFeatures::* feature = &GpuFeatures::has_tiles;
   ir::DTypeSet factors;
   Method method = Method::whole;
   /// The warps that issue it together, on adjacent bands of rows.

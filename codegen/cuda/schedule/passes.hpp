@@ -53,10 +53,6 @@ Grid skip_idle_rows(Grid grid);
 /// Sends the boxes that are stored or added from an accumulator through shared memory, and TMA.
 Grid store_by_tma(Grid grid);
 
-/// Where there is room, gives a second slot to a factor that a loop stores from registers. The
-/// barrier that publishes one slot then also frees the other, and warp groups may drift apart.
-Grid alternate_slots(Grid grid);
-
 /// Moves arithmetic that serves one operation next to it, and so each wait as late as it can go.
 /// Dots that add to each other's results come together, so that none waits for the one before.
 Grid sink_to_users(Grid grid);

@@ -11,11 +11,6 @@ namespace {
 /// Buffers that a slower warp may still be reading.
 using Unsettled = std::set<int>;
 
-/// See alternate_slots.
-bool alternates(const Buffer& buffer) {
-  return buffer.fill == Buffer::Fill::registers && buffer.depth > 1;
-}
-
 /// Adds each buffer that the block reads.
 Unsettled with_reads_of(const Grid& grid, const Block& block, Unsettled unsettled) {
   walk(block, [&](const Op& op) {
@@ -72,8 +67,7 @@ class BarrierPlacer {
     // Reads of the memory that a slot reuses may stand between its acquire and its fill. The slots
     // that a loop fetches ahead are acquired all at once, before it.
     const bool fills = op.code == Opcode::copy || op.code == Opcode::store_shared;
-    const bool is_ahead = buffer.depth > 1 && !alternates(buffer);
-    if (is_ahead ? op.code == Opcode::acquire : fills) settle(buffer, builder);
+    if (buffer.depth > 1 ? op.code == Opcode::acquire : fills) settle(buffer, builder);
     if (fills) filled_.insert(slot);
     if (op.code == Opcode::wait && filled_.contains(slot)) complete_fills(builder);
     if (op.code == Opcode::release) unsettled_.insert(grid_.kernel.values[slot].home);
@@ -83,7 +77,6 @@ class BarrierPlacer {
   void settle(const Buffer& buffer, Builder& builder) {
     const auto shares_memory = [&](int number) {
       const Buffer& other = grid_.buffers[number];
-      if (&other == &buffer && alternates(buffer)) return false;
       return other.offset < buffer.offset + buffer.bytes() &&
              buffer.offset < other.offset + other.bytes();
     };

@@ -30,7 +30,6 @@ constexpr std::array passes{
     Pass{"defer_reductions", defer_reductions},
     Pass{"skip_idle_rows", skip_idle_rows},
     Pass{"store_by_tma", store_by_tma},
-    Pass{"alternate_slots", alternate_slots},
     Pass{"sink_to_users", sink_to_users},
     Pass{"place_waits", place_waits},
     Pass{"specialize_warps", specialize_warps},

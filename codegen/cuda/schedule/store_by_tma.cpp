@@ -56,7 +56,8 @@ Grid store_by_tma(Grid grid) {
     if (is_wanted && suits_tma(grid, addressing, definitions, op)) writes.push_back(&op);
   });
   const auto bytes_of = [&](const Op* op) {
-    return grid.extent_of(*op).size() * static_cast<int>(size_of(kernel.dtype(op->operands.back())));
+    return grid.extent_of(*op).size() *
+           static_cast<int>(size_of(kernel.dtype(op->operands.back())));
   };
   // Atomic adds gain most, and so come first. Stores take what room is left, the smallest first.
   std::ranges::sort(writes, {}, [&](const Op* op) {
