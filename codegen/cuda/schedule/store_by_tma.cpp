@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <tuple>
 #include <utility>
 
 #include "codegen/cuda/schedule/addressing.hpp"
@@ -59,14 +58,14 @@ Grid store_by_tma(Grid grid) {
     return grid.extent_of(*op).size() *
            static_cast<int>(size_of(kernel.dtype(op->operands.back())));
   };
-  // Atomic adds gain most, and so come first. Stores take what room is left, the smallest first.
-  std::ranges::sort(writes, {}, [&](const Op* op) {
-    return std::tuple(!op->is_atomic, bytes_of(op), op->parameter, op->operands.back());
-  });
-  int room = grid.most_shared_bytes - grid.lasting_bytes();
+  // Atomic adds gain most. Stores take what room is left, from the smallest up, and those of one
+  // size all or none: threads that store one result themselves gain nothing from TMA for its twin.
   for (Op* op : writes) {
-    room -= bytes_of(op);
-    if (op->is_atomic || room > 0) op->code = Opcode::store_async;
+    int needed = 0;
+    for (const Op* other : writes)
+      needed += other->is_atomic || bytes_of(other) <= bytes_of(op) ? bytes_of(other) : 0;
+    if (op->is_atomic || grid.lasting_bytes() + needed < grid.most_shared_bytes)
+      op->code = Opcode::store_async;
   }
   // Only in a loop can a store come again to the same elements, which it must reach later.
   walk(grid.program(), [&](Op& loop) {
