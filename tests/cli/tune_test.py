@@ -82,6 +82,15 @@ def test_a_winner_serves_its_own_shapes_and_device_alone(kiln, tuned_line):
     assert [width_for(kiln, n) for n in (128, 260)] == [8, 24]
 
 
+def test_a_winner_still_serves_a_kernel_that_has_gained_an_optional_axis(kiln, tuned_line):
+    kiln.write(
+        "telltale.kiln", TELLTALE.replace("f32[n]", "f32[batch?, n]").replace("y[i", "y[0, i")
+    )
+    kiln.write("app.manifest", tuned_line("n<=128", "WIDTH=16"))
+    kiln.text("compile --manifest app.manifest --target cpu")
+    assert width_for(kiln, 100) == 16
+
+
 def test_many_winners_are_not_taken_for_a_text_that_keeps_changing(kiln, tuned_line):
     kiln.write("telltale.kiln", TELLTALE.replace("8, 8, 32", "8, 8, 64"))
     kiln.write(

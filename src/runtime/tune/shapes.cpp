@@ -9,19 +9,35 @@
 #include "src/signature/spelling.hpp"
 
 namespace kiln::runtime::tune {
+namespace {
+
+/// Those of a call that has none of its optional tensors and axes.
+std::vector<int> unspoken_classes(const ir::Kernel& kernel) {
+  std::vector<int> classes(kernel.dimensions.size());
+  for (const ir::Parameter& parameter : kernel.parameters) {
+    for (const ir::Axis& axis : parameter.axes) {
+      if (axis.is_optional && axis.dimension >= 0) classes[axis.dimension] = class_of(1);
+    }
+  }
+  return classes;
+}
+
+}  // namespace
 
 std::string describe_shapes(const ir::Kernel& kernel, std::span<const std::int64_t> dimensions) {
+  const std::vector<int> unspoken = unspoken_classes(kernel);
   std::vector<std::string> words;
   for (std::size_t i = 0; i < dimensions.size(); ++i) {
-    if (dimensions[i] == 0) continue;
-    words.push_back(fmt::format("{}<={}", kernel.dimensions[i].name,
-                                std::bit_ceil(static_cast<std::uint64_t>(dimensions[i]))));
+    if (class_of(dimensions[i]) == unspoken[i]) continue;
+    words.push_back(
+        fmt::format("{}<={}", kernel.dimensions[i].name,
+                    dimensions[i] == 0 ? 0 : std::bit_ceil<std::uint64_t>(dimensions[i])));
   }
   return fmt::format("{}", fmt::join(words, " "));
 }
 
 std::vector<int> read_shapes(const ir::Kernel& kernel, std::string_view text) {
-  std::vector<int> classes(kernel.dimensions.size());
+  std::vector<int> classes = unspoken_classes(kernel);
   while (!text.empty()) {
     const std::string_view word = signature::take_until(text, " ");
     const std::size_t sign = std::min(word.find("<="), word.size());
