@@ -13,7 +13,17 @@ from typing import Any
 
 import torch
 from attention_cases import DENSE_SHAPES
-from timing import Shape, check, cpu_seconds, race, randn, report, settled_seconds, summarize
+from timing import (
+    Shape,
+    check,
+    chosen_parts,
+    cpu_seconds,
+    race,
+    randn,
+    report,
+    settled_seconds,
+    summarize,
+)
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
@@ -130,9 +140,5 @@ def in_new_process(part: str, **settings: str) -> None:
 PARTS: dict[str, Callable[[], None]] = {part.__name__: part for part in (sm_80, alibi, cpu)}
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(PARTS):
-        raise SystemExit(f"unknown part {unknown.pop()!r}\n{__doc__}")
-    if torch.cuda.is_available():
-        print(torch.cuda.get_device_name(), flush=True)
-    for chosen in sys.argv[1:] or PARTS:
+    for chosen in chosen_parts(PARTS):
         PARTS[chosen]()

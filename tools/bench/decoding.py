@@ -3,12 +3,11 @@
 usage: python tools/bench/decoding.py [PART...]
 """
 
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from timing import Run, check, race, randn, report, summarize
+from timing import Run, check, chosen_parts, race, randn, report, summarize
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
@@ -142,8 +141,5 @@ PARTS: dict[str, Callable[[], None]] = {
 }
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(PARTS):
-        raise SystemExit(f"unknown part {unknown.pop()!r}; there are {', '.join(PARTS)}")
-    print(torch.cuda.get_device_name(), flush=True)
-    for chosen in sys.argv[1:] or PARTS:
+    for chosen in chosen_parts(PARTS):
         PARTS[chosen]()

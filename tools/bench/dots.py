@@ -3,12 +3,11 @@
 usage: python tools/bench/dots.py [PART...]
 """
 
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from timing import Run, race, report
+from timing import Run, chosen_parts, race, report
 
 import kiln
 
@@ -102,8 +101,5 @@ PARTS: dict[str, Callable[[], None]] = {
 }
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(PARTS):
-        raise SystemExit(f"unknown part {unknown.pop()!r}; there are {', '.join(PARTS)}")
-    print(torch.cuda.get_device_name(), flush=True)
-    for chosen in sys.argv[1:] or PARTS:
+    for chosen in chosen_parts(PARTS):
         PARTS[chosen]()

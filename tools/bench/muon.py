@@ -3,10 +3,9 @@
 usage: python tools/bench/muon.py [PART...]
 """
 
-import sys
-
 import torch
 from racing import race, report
+from timing import chosen_parts
 
 import kiln.torch
 
@@ -41,8 +40,5 @@ def time_steps(name: str) -> None:
 
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(PARTS):
-        raise SystemExit(f"unknown part {unknown.pop()!r}; there are {', '.join(PARTS)}")
-    print(torch.cuda.get_device_name(), flush=True)
-    for chosen in sys.argv[1:] or PARTS:
+    for chosen in chosen_parts(PARTS):
         time_steps(chosen)

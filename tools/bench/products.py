@@ -4,11 +4,10 @@ usage: python tools/bench/products.py [PART...]
 """
 
 import itertools
-import sys
 from collections.abc import Callable
 
 import torch
-from timing import check, race, randn, report, summarize
+from timing import check, chosen_parts, race, randn, report, summarize
 
 import kiln
 
@@ -120,8 +119,5 @@ PARTS: dict[str, Callable[[], None]] = {
 }
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(PARTS):
-        raise SystemExit(f"unknown part {unknown.pop()!r}; there are {', '.join(PARTS)}")
-    print(torch.cuda.get_device_name(), flush=True)
-    for chosen in sys.argv[1:] or PARTS:
+    for chosen in chosen_parts(PARTS):
         PARTS[chosen]()

@@ -3,12 +3,11 @@
 usage: python tools/bench/rows.py [PART...]
 """
 
-import sys
 from collections.abc import Callable
 
 import torch
 from results import record
-from timing import Run, Shape, check, race, randn, summarize
+from timing import Run, Shape, check, chosen_parts, race, randn, summarize
 from torch.nn import functional
 
 import kiln
@@ -88,8 +87,5 @@ def training() -> list[float]:
 PARTS = {part.__name__: part for part in (row_set, lengths, f32, training)}
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(PARTS):
-        raise SystemExit(f"unknown part {unknown.pop()!r}; there are {', '.join(PARTS)}")
-    print(torch.cuda.get_device_name(), flush=True)
-    for chosen in sys.argv[1:] or PARTS:
+    for chosen in chosen_parts(PARTS):
         summarize(chosen, PARTS[chosen]())

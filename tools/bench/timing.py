@@ -1,8 +1,9 @@
 """How a benchmark checks a kernel against its peer, and times single calls of both."""
 
 import statistics
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -11,6 +12,15 @@ from results import record
 Run = Callable[[], object]
 Clock = Callable[[Run], float]
 Shape = tuple[int, ...]
+
+
+def chosen_parts(parts: Collection[str]) -> Collection[str]:
+    """Those that the command line names, or else all. Also prints the card's name."""
+    if unknown := set(sys.argv[1:]) - set(parts):
+        raise SystemExit(f"unknown part {unknown.pop()!r}; there are {', '.join(parts)}")
+    if torch.cuda.is_available():
+        print(torch.cuda.get_device_name(), flush=True)
+    return sys.argv[1:] or parts
 
 
 def randn(shape: Shape) -> torch.Tensor:

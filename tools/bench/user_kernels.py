@@ -4,13 +4,12 @@ usage: python tools/bench/user_kernels.py [PART...]
 """
 
 import math
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from timing import Run, check, race, randn, report
+from timing import Run, check, chosen_parts, race, randn, report
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -140,8 +139,5 @@ PARTS: dict[str, Callable[[], None]] = {
 }
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(PARTS):
-        raise SystemExit(f"unknown part {unknown.pop()!r}; there are {', '.join(PARTS)}")
-    print(torch.cuda.get_device_name(), flush=True)
-    for chosen in sys.argv[1:] or PARTS:
+    for chosen in chosen_parts(PARTS):
         PARTS[chosen]()
