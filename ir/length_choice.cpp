@@ -153,12 +153,13 @@ std::string LengthChoice::expression(std::string_view function) const {
 }
 
 std::uint64_t LengthChoice::choose(std::span<const std::int64_t> dimensions) const {
-  // Each is written before it is read, but for the first, which stands for a missing operand.
+  // Each is written before it is read.
   std::array<std::uint64_t, most_steps> registers;
-  registers[0] = 0;
   for (std::size_t i = 0; const auto& [evaluate, from, bits, dimension, count, is_bool] : steps_) {
     if (evaluate != nullptr) {
-      registers[i++] = evaluate(registers[from[0]], registers[from[1]], registers[from[2]]);
+      std::array<std::uint64_t, 3> operands{};
+      for (std::size_t k = 0; k < count; ++k) operands[k] = registers[from[k]];
+      registers[i++] = evaluate(operands[0], operands[1], operands[2]);
     } else {
       // A dimension that only absent tensors have is not bound, and counts as 0.
       registers[i++] = dimension < 0 ? bits : std::max<std::int64_t>(dimensions[dimension], 0);

@@ -100,7 +100,7 @@ void add_cases(const Variant& variant, std::vector<Case>& cases, bool has_backwa
   }
 }
 
-TEST_CASE("score and mask functions give what their tables do", "[attend]") {
+TEST_CASE("score and mask functions give what their tables do", "[attend][slow]") {
   std::vector<Case> cases;
   add_cases({.functions = {"key <= query and ids[query] == ids[key]"}, .has_sinks = true}, cases);
   add_cases({.functions = {"ids[abs(query - key)] < 2"}, .dtype = DType::bf16}, cases);

@@ -71,7 +71,7 @@ TEST_CASE("each tiling of short sequences is accurate", "[tilings]") {
                      forward({DType::bf16, {1, 1, 90, 90, 80}, causal}, 3)}) == 0);
 }
 
-TEST_CASE("dq is right where one tile holds all keys", "[tilings][backward]") {
+TEST_CASE("dq is right where one tile holds all keys", "[tilings][backward][slow]") {
   CHECK(failures_in({backward({.sizes = {2, 2, 49, 49, 32}}, 64, true),
                      backward({DType::f16, {1, 2, 140, 50, 64, 1}, causal, "", 300}, 64),
                      backward({.sizes = {1, 2, 70, 40, 32}, .table = "mask"}, 64),

@@ -155,7 +155,7 @@ TEST_CASE("8-bit factors of one kind may differ in type", "[dots]") {
                      {{DType::f8e5m2, DType::f8e5m2}}}) == 0);
 }
 
-TEST_CASE("8-bit and 32-bit dots take tiles of any size", "[dots]") {
+TEST_CASE("8-bit and 32-bit dots take tiles of any size", "[dots][slow]") {
   std::vector<Product> products;
   for (const Types& types : {int8, e4m3, single, tf32}) {
     const int depth = types.a == DType::f32 ? 32 : 128;

@@ -192,7 +192,7 @@ TEST_CASE("rms_norm is right in each kind of class, also where squares overflow"
   CHECK(failures_of("rms_norm", rms_norm, samples) == 0);
 }
 
-TEST_CASE("the gradients of softmax and rms_norm are right in each kind of class", "[rows]") {
+TEST_CASE("the gradients of softmax and rms_norm are right in each kind of class", "[rows][slow]") {
   CHECK(failures_of("softmax's gradient", softmax_gradient, samples) == 0);
   CHECK(failures_of("rms_norm's gradients", rms_norm_gradient, samples) == 0);
 }
