@@ -80,7 +80,8 @@ TEST_CASE("dq is right where one tile holds all keys", "[tilings][backward][slow
                      backward({DType::bf16, {1, 2, 70, 100, 128}, causal, "", 100}, 128)}) == 0);
 }
 
-TEST_CASE("f32 attention is accurate in both passes at each width of its tiles", "[tilings]") {
+TEST_CASE("f32 attention is accurate in both passes at each width of its tiles",
+          "[tilings][slow]") {
   std::vector<Case> cases;
   for (const int dim : {24, 64, 80}) {
     const Setup setup{DType::f32, {1, 2, 135, 70, dim, 1}, {{"causal", dim == 64}}, "", 150};
@@ -104,7 +105,7 @@ TEST_CASE("an infinite f32 value makes its own column infinite, and no other", "
   CHECK(failures_in({{"-inf", [&](Kind) { return Problem{call, judge}; }}}) == 0);
 }
 
-TEST_CASE("a large bias that the batch shares is accurate", "[tilings]") {
+TEST_CASE("a large bias that the batch shares is accurate", "[tilings][slow]") {
   const Setup wide{DType::bf16, {2, 2, 256, 264, 128}, {}, "bias", 40};
   const Setup narrow{DType::f16, {1, 1, 260, 256, 64}, causal, "bias", 3};
   CHECK(failures_in({forward(wide, 0), forward(narrow, 0), backward(narrow, 0)}) == 0);
