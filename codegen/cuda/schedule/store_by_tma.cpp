@@ -59,7 +59,7 @@ Grid store_by_tma(Grid grid) {
            static_cast<int>(size_of(kernel.dtype(op->operands.back())));
   };
   // Atomic adds gain most. Stores take what room is left, from the smallest up, and those of one
-  // size all or none: threads that store one result themselves gain nothing from TMA for its twin.
+  // size all or none: ptxas has spilled a loop whose two results left by different ways.
   for (Op* op : writes) {
     int needed = 0;
     for (const Op* other : writes)
