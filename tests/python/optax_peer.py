@@ -1,12 +1,13 @@
 """The same rule from Kiln under torch and from optax, on the same numbers."""
 
+import copy
 import types
 
 import numpy as np
 import pytest
 import torch
 from jax_helpers import jax
-from training import give_gradients, parameters_of
+from training import assert_same, contents, give_gradients, parameters_of, resumed, train
 
 from kiln import optim
 from kiln.torch import Optimizer
@@ -57,3 +58,12 @@ def assert_follows_optax(make, shapes, device):
     ours, theirs, optimizer, state = changes_beside_optax(make, shapes, device)
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=3e-6)
     return optimizer, state
+
+
+def assert_follows_optax_and_resumes(make, shapes, device, later_steps):
+    first, _ = assert_follows_optax(make, shapes, device)
+    train(first, [6])
+    others = resumed(first, Optimizer, rule=make(optim)), copy.deepcopy(first)
+    expected = contents(train(first, later_steps))
+    for other in others:
+        assert_same(contents(train(other, later_steps)), expected)

@@ -1,11 +1,9 @@
 """multi_transform, ema, the schedule-free aliases, and a group's own settings."""
 
-import copy
-
 import pytest
 import torch
 from helpers import refused
-from optax_peer import assert_follows_optax
+from optax_peer import assert_follows_optax_and_resumes
 from training import assert_same, contents, parameters_of, resumed, train, weights
 
 from kiln import optim
@@ -44,12 +42,7 @@ RULES = {
 
 @pytest.mark.parametrize("name", RULES)
 def test_a_rule_follows_optax_and_resumes(name, device):
-    first, _ = assert_follows_optax(RULES[name], SHAPES, device)
-    train(first, [6])
-    others = resumed(first, Optimizer, rule=RULES[name](optim)), copy.deepcopy(first)
-    expected = contents(train(first, range(7, 12)))
-    for other in others:
-        assert_same(contents(train(other, range(7, 12))), expected)
+    assert_follows_optax_and_resumes(RULES[name], SHAPES, device, range(7, 12))
 
 
 def two_ways(labels=("a", "b", "b"), other=None):

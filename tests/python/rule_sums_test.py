@@ -1,12 +1,11 @@
 """Rules with sums for each tensor, row or column: LAMB, Adafactor, and those of users."""
 
-import copy
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import refused
-from optax_peer import assert_follows_optax, optax, parameters
+from optax_peer import assert_follows_optax, assert_follows_optax_and_resumes, optax, parameters
 from training import assert_same, contents, give_gradients, parameters_of, resumed, train
 
 import kiln
@@ -55,12 +54,7 @@ RULES = {
 
 @pytest.mark.parametrize("name", RULES)
 def test_a_rule_follows_optax_and_resumes(name, device):
-    first, _ = assert_follows_optax(RULES[name], SHAPES, device)
-    train(first, [6])
-    others = resumed(first, Optimizer, rule=RULES[name](optim)), copy.deepcopy(first)
-    expected = contents(train(first, range(7, 10)))
-    for other in others:
-        assert_same(contents(train(other, range(7, 10))), expected)
+    assert_follows_optax_and_resumes(RULES[name], SHAPES, device, range(7, 10))
 
 
 @pytest.mark.parametrize("seed", range(3))
